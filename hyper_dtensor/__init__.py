@@ -1,0 +1,1 @@
+"""A sharded tensor for PyTorch."""

@@ -1,0 +1,164 @@
+"""Every private or version-dependent torch API that the Python code uses.
+
+Those for operators, wrapper tensors and autograd are here, and the rest in submodules.
+Tried on torch 2.13.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Op: TypeAlias = torch._ops.OpOverload
+OpPacket: TypeAlias = torch._ops.OpOverloadPacket
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+# Operators
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def raw_call(op: Op) -> Callable[..., Any]:
+    """The op without its Python `__call__` wrapper."""
+    return op._op
+
+
+def written_arguments(op: Op) -> set[str]:
+    """Also knows the writes that schemas omit, such as batch norm's running statistics."""
+    info = _C._SchemaInfo(op._schema)
+    return {arg.name for arg in op._schema.arguments if info.is_mutable(arg.name)}
+
+
+def all_op_names() -> list[str]:
+    return list(_C._dispatch_get_all_op_names())
+
+
+def is_dispatched(op: Op) -> bool:
+    """False for the overloads that exist only in TorchScript."""
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def implicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """The kernel of an op that torch defines only in terms of other ops."""
+    if not is_dispatched(op):
+        return None
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not has("CompositeImplicitAutograd") or any(map(has, ("CPU", "CUDA", "PrivateUse1"))):
+        return None
+    return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+
+def explicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """The device-independent kernel of an op that has its own derivative."""
+    for key in ("CompositeExplicitAutograd", "CompositeImplicitAutograd"):
+        if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            return functools.partial(op._op_dk, getattr(_Key, key))
+    return None
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+# Wrapper tensors
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+disabled_torch_function: Any = _C._disabled_torch_function_impl
+tensor_base: Any = _C.TensorBase
+below_autograd: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
+no_python_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def no_dispatch_modes() -> Any:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def lazy_conjugates() -> Iterator[None]:
+    """Honour the conjugate and negative bits, which `__torch_dispatch__` switches off."""
+    allow = _C._SetExcludeDispatchKeyGuard
+    with allow(_Key.Conjugate, False), allow(_Key.Negative, False), allow(_Key.ZeroTensor, False):
+        yield
+
+
+@contextlib.contextmanager
+def view_tracking() -> Iterator[None]:
+    """Share version counters between views, also inside `__torch_dispatch__`."""
+    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def allow_foreach(cls: type) -> None:
+    """Let optimizers and gradient clipping pick their `_foreach_` paths for `cls`."""
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    for module in (optimizer, _foreach_utils):
+        module._foreach_supported_types.append(cls)
+
+
+# Autograd
+
+
+def backward_id() -> int:
+    """The running backward pass, or -1."""
+    return int(_C._current_graph_task_id())
+
+
+def current_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def get_inherited(key: str) -> Any:
+    """A thread-local value that backward's worker threads inherit."""
+    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+
+
+def set_inherited(key: str, value: Any) -> None:
+    if value is None and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(key)
+    else:
+        _C._stash_obj_in_tls(key, value)
+
+
+# Building extensions
+
+
+def cxx11_abi() -> bool:
+    return bool(_C._GLIBCXX_USE_CXX11_ABI)

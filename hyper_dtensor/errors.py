@@ -1,0 +1,9 @@
+"""The library's own exception and warning types."""
+
+
+class ShardingError(ValueError):
+    """A layout is invalid, ranks disagree, or `strict()` forbids a collective."""
+
+
+class FallbackWarning(UserWarning):
+    """An op has no sharding rule, so it gathers its inputs and runs replicated."""

@@ -1,0 +1,1 @@
+"""Where the elements of a tensor live. Pure: no tensors and no process groups."""

@@ -1,0 +1,131 @@
+"""`Layout`: a mesh and a tensor's placements on it, by axis name and with no process group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout import convert
+from hyper_dtensor.layout.dim import Dim
+from hyper_dtensor.layout.mesh import Mesh, check_grid, default_names
+from hyper_dtensor.layout.placement import Partial, Placement, Replicate, Shard, as_placement
+from hyper_dtensor.layout.spec import Partials, Spec
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """A mesh's shape, axis names and ranks. Calling it gives the layout of a tensor on that mesh.
+
+    >>> Layout((2, 4), ("dp", "tp"))("dp", None).placements
+    (Shard(0), Replicate())
+    """
+
+    mesh_shape: tuple[int, ...]
+    alias_name: tuple[str, ...]
+    rank_list: tuple[int, ...]
+    placements: tuple[Placement, ...]
+    _ndim: int | None
+
+    def __init__(
+        self,
+        mesh_shape: Sequence[int],
+        alias_name: Sequence[str],
+        rank_list: Sequence[int] | None = None,
+    ) -> None:
+        if isinstance(alias_name, str):
+            raise ShardingError(f"alias_name must be a sequence of names, not {alias_name!r}")
+        shape, names = tuple(mesh_shape), tuple(alias_name)
+        check_grid(shape, names)
+        count = math.prod(shape)
+        ranks = tuple(range(count) if rank_list is None else rank_list)
+        if rank_list is not None and not len(ranks) == len(set(ranks)) == count:
+            raise ShardingError(f"rank_list must hold {count} different ranks, not {ranks}")
+        vars(self).update(mesh_shape=shape, alias_name=names, rank_list=ranks, _ndim=None)
+        vars(self).update(placements=(Replicate(),) * len(shape))
+
+    @classmethod
+    def from_device_mesh(cls, mesh: Any) -> Layout:
+        """The layout of a torch `DeviceMesh`."""
+        names = mesh.mesh_dim_names or default_names(mesh.ndim)
+        return cls(tuple(mesh.shape), names, mesh.mesh.flatten().tolist())
+
+    def __call__(self, *axes: Any) -> Layout:
+        """The layout with, for each tensor dim, a mesh axis, a tuple of them, or None."""
+        if any(map(as_placement, axes)):
+            raise ShardingError(f"a Layout is called with axis names, not placements: {axes}")
+        return self._with(convert.read_placements(axes, self.alias_name, len(axes)), len(axes))
+
+    def _with(self, placements: tuple[Placement, ...], ndim: int) -> Layout:
+        layout = object.__new__(Layout)
+        vars(layout).update(vars(self), placements=placements, _ndim=ndim)
+        return layout
+
+    @property
+    def alias_tensor_map(self) -> tuple[str | tuple[str, ...], ...]:
+        """For each tensor dim: its mesh axis, a tuple of them from the outermost, or "None"."""
+        return self._per_dim(self.alias_name, "None")
+
+    @property
+    def tensor_map(self) -> tuple[int | tuple[int, ...], ...]:
+        """The same with axes counted from the right, and -1 for a whole dim."""
+        return self._per_dim(range(len(self.mesh_shape))[::-1], -1)
+
+    def _per_dim(self, words: Sequence[Any], unsplit: Any) -> tuple[Any, ...]:
+        found = []
+        for dim in range(self._ndim or 0):
+            axes = tuple(words[axis] for axis, _ in convert.shards_of(self.placements, dim))
+            found.append(axes if len(axes) > 1 else axes[0] if axes else unsplit)
+        return tuple(found)
+
+    def __repr__(self) -> str:
+        text = f"Layout({self.mesh_shape}, {self.alias_name})"
+        if self._ndim is None:
+            return text
+        if _names_suffice(self.placements):
+            return f"{text}({', '.join(map(repr, self.alias_tensor_map))})"
+        return f"<{text} with {self.placements}>"
+
+
+def layout_of(spec: Spec) -> Layout:
+    mesh = spec.mesh
+    return Layout(mesh.shape, mesh.names, mesh.ranks)._with(convert.placements_of(spec), spec.ndim)
+
+
+def source_text(spec: Spec) -> str:
+    """The spec's placements as Python source, by axis names where those say it all."""
+    layout = layout_of(spec)
+    if _names_suffice(layout.placements):
+        names = tuple(None if name == "None" else name for name in layout.alias_tensor_map)
+        return repr(names).replace("'", '"')
+    return f"[{', '.join(f'hd.{p}' for p in layout.placements)}]"
+
+
+def _names_suffice(placements: Sequence[Placement]) -> bool:
+    return not any(
+        isinstance(p, Partial) or (isinstance(p, Shard) and p != Shard(p.dim, order=p.order))
+        for p in placements
+    )
+
+
+def placements_on(mesh: Mesh, given: Any, ndim: int) -> tuple[Placement, ...]:
+    """Check placements in any accepted form against a mesh. None means replicated."""
+    if given is None:
+        given = [Replicate()] * len(mesh.shape)
+    if isinstance(given, Layout):
+        if (given.mesh_shape, given.rank_list) != (mesh.shape, mesh.ranks) or (
+            given.alias_name != mesh.names and mesh.names != default_names(len(mesh.shape))
+        ):
+            raise ShardingError(f"placements: {given} belongs to another mesh than {mesh}")
+        if given._ndim not in (None, ndim):
+            raise ShardingError(f"placements: {given} is for {given._ndim} dims, not {ndim}")
+        given = given.placements
+    return convert.read_placements(given, mesh.names, ndim)
+
+
+def resolve(mesh: Mesh, given: Any, shape: Sequence[int]) -> tuple[tuple[Dim, ...], Partials]:
+    """The dims and pending reductions of a tensor of `shape` with the given placements."""
+    placements = placements_on(mesh, given, len(shape))
+    return convert.dims_of(placements, shape, mesh.shape), convert.partials_of(placements)

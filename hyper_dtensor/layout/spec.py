@@ -1,0 +1,180 @@
+"""`Spec`: all that planning knows of a tensor. Interned, so equal specs are one object."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from hyper_dtensor.layout.dim import Dim, Factor, axes_of, local_size, size_of, whole
+from hyper_dtensor.layout.mesh import Mesh
+
+Partials = tuple[tuple[int, str], ...]  # (mesh axis, reduce op), by axis
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+class Spec:
+    """The mesh, split dims, pending reductions, and one device's strides and dtype."""
+
+    mesh: Mesh
+    dims: tuple[Dim, ...]
+    partial: Partials
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def __new__(
+        cls,
+        mesh: Mesh,
+        dims: tuple[Dim, ...],
+        partial: Partials,
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+    ) -> Spec:
+        key = (mesh, dims, partial, strides, dtype)
+        with _lock:
+            self = _interned.get(key)
+            if self is None:
+                self = _interned[key] = super().__new__(cls)
+                self.mesh, self.dims, self.partial, self.strides, self.dtype = key
+                self.shape = tuple(map(size_of, dims))
+        return self
+
+    @classmethod
+    def replicated(
+        cls, mesh: Mesh, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Spec:
+        return cls(mesh, tuple(map(whole, shape)), (), tuple(strides), dtype)
+
+    def placed(self, dims: Iterable[Dim], partial: Partials = ()) -> Spec:
+        """The same tensor in another layout."""
+        return Spec(self.mesh, tuple(dims), partial, self.strides, self.dtype)
+
+    def gathered(self) -> Spec:
+        return self.placed(map(whole, self.shape))
+
+    def with_strides(self, strides: Sequence[int]) -> Spec:
+        return Spec(self.mesh, self.dims, self.partial, tuple(strides), self.dtype)
+
+    def dense(self) -> Spec:
+        """The spec of a copy: the same dim order, with no gaps and no overlap."""
+        return self if self.is_dense else self.with_strides(dense_strides(self.shape, self.order))
+
+    def lifted(self, mesh: Mesh, axes: Sequence[int]) -> Spec:
+        """The same tensor on a larger mesh, in which our axis `i` is `axes[i]`."""
+        dims = tuple(
+            tuple(f._replace(axes=tuple(axes[a] for a in f.axes)) for f in dim) for dim in self.dims
+        )
+        partial = tuple(sorted((axes[a], op) for a, op in self.partial))
+        return Spec(mesh, dims, partial, self.strides, self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def sharded_axes(self) -> frozenset[int]:
+        return frozenset(axis for dim in self.dims for axis in axes_of(dim))
+
+    @cached_property
+    def is_replicated(self) -> bool:
+        """Whether every rank holds the whole value."""
+        return self.mesh.count([*self.sharded_axes, *dict(self.partial)]) == 1
+
+    def is_split(self, *dims: int) -> bool:
+        """Whether more than one rank shares any of `dims`."""
+        return any(self.mesh.count(axes_of(self.dims[d])) > 1 for d in dims if self.dims)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """The dims from outermost to innermost in memory. Shards keep this order."""
+        return memory_order(self.shape, self.strides)
+
+    @cached_property
+    def is_dense(self) -> bool:
+        return same_strides(self.shape, self.strides, dense_strides(self.shape, self.order))
+
+    @cached_property
+    def expanded_dims(self) -> tuple[int, ...]:
+        """The whole dims along which one element repeats."""
+        return tuple(
+            d
+            for d, dim in enumerate(self.dims)
+            if self.strides[d] == 0 and self.shape[d] > 1 and not axes_of(dim)
+        )
+
+    @cached_property
+    def largest_nbytes(self) -> int:
+        """The size of the largest shard."""
+        return self.dtype.itemsize * math.prod(f.largest for dim in self.dims for f in dim)
+
+    @cached_property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(local_size(dim, self.mesh.coordinate) for dim in self.dims)
+
+    @cached_property
+    def local_strides(self) -> tuple[int, ...]:
+        """The strides of a freshly allocated shard."""
+        return dense_strides(self.local_shape, self.order)
+
+    def __repr__(self) -> str:
+        names = self.mesh.names
+        dims = ", ".join(_dim_text(dim, names) for dim in self.dims)
+        pending = "".join(
+            f" +{names[axis]}" if op == "sum" else f" {op}({names[axis]})"
+            for axis, op in self.partial
+        )
+        return f"{_dtype_text(self.dtype)}[{dims}]{pending}"
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Sort dims by falling stride. Those whose stride says nothing stay where they are."""
+    order = list(range(len(shape)))
+    telling = [d for d in order if shape[d] > 1 and strides[d]]
+    for slot, d in zip(telling, sorted(telling, key=lambda d: -strides[d]), strict=True):
+        order[slot] = d
+    return tuple(order)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for d in reversed(range(len(shape)) if order is None else order):
+        strides[d] = step
+        step *= max(shape[d], 1)
+    return tuple(strides)
+
+
+def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two sets of strides put every element at the same place."""
+    return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b, strict=True))
+
+
+def _dtype_text(dtype: torch.dtype) -> str:
+    text = str(dtype).removeprefix("torch.")
+    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        text = text.replace(long, short)
+    return text
+
+
+def _dim_text(dim: Dim, names: Sequence[str]) -> str:
+    text = " ".join(_factor_text(f, names) for f in dim)
+    return text if len(dim) == 1 else f"({text})"
+
+
+def _factor_text(f: Factor, names: Sequence[str]) -> str:
+    text = f"{f.size}" + "".join(f"@{names[axis]}" for axis in f.axes)
+    if f.bounds is None:
+        return text
+    sizes = [str(b - a) for a, b in zip(f.bounds, f.bounds[1:], strict=False)]
+    return f"{text}{{{','.join(sizes if len(sizes) <= 8 else [*sizes[:6], '...', sizes[-1]])}}}"

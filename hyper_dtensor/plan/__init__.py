@@ -1,0 +1,1 @@
+"""What to move and what to run, decided from global metadata alone. Pure."""

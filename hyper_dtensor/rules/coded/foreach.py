@@ -1,0 +1,124 @@
+"""`_foreach_` and fused optimizer ops: one independent pointwise problem per list position."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.layout.dim import whole
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.rules.binding import is_linear
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Batch, Composite, Decision, Part, Signature
+from hyper_dtensor.rules.registry import rule, table_rows
+from hyper_dtensor.rules.shards import assembled, moved, shard_of, spec_of, with_whole
+
+aten = torch.ops.aten
+_FUSED = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
+
+
+@rule("_foreach_*", *_FUSED)
+def foreach(call: Call) -> Decision | None:
+    base = call.schema.packet.removeprefix("_foreach_").removesuffix("_")
+    rows = [row for row in table_rows(base, f"{base}.Tensor") if row.inputs.repeats]
+    if not rows and base not in _FUSED:
+        return None
+    linear = rows[0].listed("linear") if rows and is_linear(rows[0], call) else ()
+    # The base op's other operand goes by several names here; if it is no tensor, see `is_linear`.
+    lists = [
+        name for name in call.schema.tensors if isinstance(call.arguments[name], (list, tuple))
+    ]
+    if len(linear) != len(call.schema.tensors) or len(lists) != len(linear):
+        linear = ()
+    positions: dict[int, list[int]] = {}
+    for i, operand in enumerate(call.operands):
+        if operand.item is not None and operand.name != "state_steps":
+            positions.setdefault(operand.item, []).append(i)
+    parts = []
+    for item, operands in positions.items():
+        outputs = list(range(item, len(call.outputs), len(positions)))
+        shapes = [call.operands[i].spec.shape for i in operands]
+        parts.append(Part(operands, outputs, _pointwise(shapes, len(outputs), bool(linear))))
+    return Batch(parts)
+
+
+def _pointwise(shapes: list[tuple[int, ...]], outputs: int, linear: bool) -> Signature:
+    full = (
+        shapes[0]
+        if len(set(shapes)) == 1
+        else torch.broadcast_tensors(*(torch.empty(s, device="meta") for s in shapes))[0].shape
+    )
+    sizes = {("*", len(full) - d): n for d, n in enumerate(full)}
+    inputs = tuple(
+        tuple(("*", len(s) - d) if n == sizes["*", len(s) - d] else None for d, n in enumerate(s))
+        for s in shapes
+    )
+    together = frozenset(range(len(shapes) * linear))
+    return Signature(inputs, (tuple(sizes),) * outputs, sizes, linear=together, runs_empty=True)
+
+
+@rule("_foreach_norm")
+def norms(call: Call) -> Decision | None:
+    return None if call.is_replicated else Composite(_norms)
+
+
+def _norms(tensors: list[Tensor], order: Any, *, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """All the norms with one small collective."""
+    if not 0 < order <= torch.inf or any(t.numel() == 0 for t in tensors):
+        return [torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors]
+    tensors = [with_whole(t) for t in tensors]
+    specs = [spec_of(t) for t in tensors]
+    mesh, axes = specs[0].mesh, frozenset().union(*(spec.sharded_axes for spec in specs))
+    # Of the ranks that hold the same shard, the first one counts it.
+    counts = [
+        not any(mesh.coordinate[a] for a in axes - s.sharded_axes) and 0 not in s.local_shape
+        for s in specs
+    ]
+    shards = [
+        shard if counted else shard.new_zeros(1)
+        for shard, counted in zip(map(shard_of, tensors), counts, strict=True)
+    ]
+    dtypes = [(dtype or t.dtype).to_real() for t in tensors]
+    wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    local = aten._foreach_norm(
+        shards, order, wide if dtype is None and not any(t.is_complex() for t in tensors) else dtype
+    )
+    terms = torch.stack(local).to(wide)
+    op = "max" if order == torch.inf else "sum"
+    spec = Spec(mesh, (whole(len(tensors)),), tuple((a, op) for a in sorted(axes)), (1,), wide)
+    total = moved(
+        assembled(tensors[0], terms if op == "max" else terms**order, spec), spec.gathered()
+    )
+    found = (total if op == "max" else total ** (1 / order)).unbind()
+    return [n if n.dtype == kind else n.to(kind) for n, kind in zip(found, dtypes, strict=True)]
+
+
+@rule("_foreach_max")
+def maxima(call: Call) -> Decision | None:
+    return None if call.is_replicated else Composite(lambda tensors: [t.max() for t in tensors])
+
+
+@rule("_amp_foreach_non_finite_check_and_unscale_")
+def unscale(call: Call) -> Decision:
+    return Composite(_unscale)
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """An overflow in any shard is reported on every rank."""
+    shards = [shard_of(with_whole(g)) for g in gradients]
+    axes = frozenset().union(*(spec_of(g).sharded_axes for g in gradients))
+    flag = torch.zeros_like(shard_of(with_whole(found_inf, *range(found_inf.ndim))))
+    # The kernel writes every element back, so it gets copies, one at a time.
+    for shard in shards:
+        aten._amp_foreach_non_finite_check_and_unscale_(
+            [shard.clone()], flag, torch.ones_like(flag)
+        )
+    spec = spec_of(found_inf).gathered()
+    anywhere = assembled(
+        found_inf, flag, spec.placed(spec.dims, tuple((a, "max") for a in sorted(axes)))
+    )
+    found_inf.copy_(torch.maximum(found_inf, anywhere))
+    torch._foreach_mul_(gradients, inv_scale.reshape(()))

@@ -1,0 +1,77 @@
+"""Rules that follow from other ops: decompositions, `out=` forms and `_copy` forms of views."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from hyper_dtensor import _compat
+from hyper_dtensor._compat import Op
+from hyper_dtensor.rules.binding import signature
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Composite, Decision
+from hyper_dtensor.rules.registry import decomposition_kind
+from hyper_dtensor.rules.schema import Schema, flatten, overloads, schema_of, unflatten
+
+
+def derive(call: Call) -> Decision | None:
+    """What to do with a call that no rule took."""
+    schema = call.schema
+    if kernel := _compat.implicit_kernel(schema.op):
+        return Composite(kernel, verbatim=True)
+    if schema.is_view:
+        return signature(call, "each ... -> each ...")
+    if schema.has_tag("pointwise") and not schema.outs:
+        if found := signature(call, "each * -> each *"):
+            return found
+    return None if call.is_replicated else decomposed(schema)
+
+
+def decomposed(schema: Schema) -> Composite | None:
+    """The op in terms of others, where that is known to give its results."""
+    if schema.outs:
+        base = _twin(schema.packet, schema)
+        return base and Composite(functools.partial(_through_out, schema, base), verbatim=True)
+    if schema.packet.startswith("prims::"):  # reached from torch's decompositions
+        kernel = _compat.explicit_kernel(schema.op)
+        return kernel and Composite(kernel, verbatim=True)
+    if schema.has_tag("view_copy"):
+        view = _twin(schema.packet.removesuffix("_copy"), schema)
+        return view and Composite(functools.partial(_copy_of_view, view))
+    kind = decomposition_kind(schema)
+    if kind is None:
+        return None
+    op = (schema.packet.endswith("_") and _twin(schema.packet[:-1], schema)) or schema.op
+    function = _compat.explicit_kernel(op) if kind == "kernel" else _compat.decomposition(op)
+    return function and Composite(function)
+
+
+def _twin(packet: str, schema: Schema) -> Op | None:
+    """The overload of `packet` that takes the same arguments, but for `out=`."""
+    wanted = tuple(name for name in schema.arguments if name not in schema.outs)
+    for op in overloads(packet):
+        other = schema_of(op)
+        if other.arguments == wanted and {*other.tensors} == {*schema.tensors} - {*schema.outs}:
+            return op
+    return None
+
+
+def _through_out(schema: Schema, base: Op, *args: Any, **kwargs: Any) -> Any:
+    outs = [kwargs.pop(name) for name in schema.outs]
+    results = flatten(base(*args, **kwargs))
+    if [r.dtype for r in results] != [out.dtype for out in flatten(outs)]:
+        return NotImplemented  # some ops cast, some compute in the dtype of `out`, and some refuse
+    for out, result in zip(flatten(outs), results, strict=True):
+        if out.shape != result.shape:
+            out.resize_(result.shape)
+        out.copy_(result)
+    return None
+
+
+def _copy_of_view(view: Op, *args: Any, **kwargs: Any) -> Any:
+    if view is torch.ops.aten.view.default:  # view_copy accepts any strides
+        args = (args[0].contiguous(), *args[1:])
+    result = view(*args, **kwargs)
+    return unflatten(result, (t.clone() for t in flatten(result)))

@@ -1,0 +1,132 @@
+"""What an op's torch schema says about its arguments, read once per op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyper_dtensor import _compat
+from hyper_dtensor._compat import Op
+
+# These return views, though their schemas keep it from autograd.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    op: Op
+    packet: str  # "add" for aten::add.Tensor, "my::add" outside aten
+    name: str  # "add.Tensor"
+    arguments: tuple[str, ...]
+    positional: int
+    defaults: Mapping[str, Any]
+    tensors: tuple[str, ...]  # arguments that take tensors or lists of them
+    written: frozenset[str]
+    outs: tuple[str, ...]  # out= arguments
+    by_type: frozenset[str]  # arithmetic scalars: a plan holds for all values of one type
+    returned: tuple[str | None, ...]  # for each result, the written argument that it is
+    is_view: bool
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """All arguments by name, in schema order."""
+        given = {**self.defaults, **dict(zip(self.arguments, args, strict=False)), **kwargs}
+        return {name: given[name] for name in self.arguments}
+
+    def unbind(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        args = [named[name] for name in self.arguments[: self.positional]]
+        return args, {name: named[name] for name in self.arguments[self.positional :]}
+
+    def walk(self, named: Mapping[str, Any], kind: type) -> Iterator[tuple[str, int | None, Any]]:
+        """Each tensor argument of class `kind`, with its name and its index in a list."""
+        for name in self.tensors:
+            value = named[name]
+            if isinstance(value, (list, tuple)):
+                yield from (
+                    (name, i, item) for i, item in enumerate(value) if isinstance(item, kind)
+                )
+            elif isinstance(value, kind):
+                yield name, None, value
+
+    def replace(
+        self, named: Mapping[str, Any], kind: type, values: Sequence[Any]
+    ) -> dict[str, Any]:
+        """`named` with `values` in place of what `walk` finds."""
+        found = {
+            k: list(v) if k in self.tensors and isinstance(v, (list, tuple)) else v
+            for k, v in named.items()
+        }
+        for (name, i, _), value in zip(self.walk(named, kind), values, strict=True):
+            if i is None:
+                found[name] = value
+            else:
+                found[name][i] = value
+        return found
+
+    def has_tag(self, tag: str) -> bool:
+        return getattr(torch.Tag, tag, None) in self.op.tags
+
+
+@functools.cache
+def schema_of(op: Op) -> Schema:
+    raw = _compat.schema(op)
+    packet = raw.name.removeprefix("aten::")
+    kinds = {arg.name: str(arg.type) for arg in raw.arguments}
+    loose = ("number", "Tensor", "float") if packet.startswith("_fused_") else ("number", "Tensor")
+    writers = {
+        frozenset(arg.alias_info.before_set): arg.name
+        for arg in raw.arguments
+        if arg.alias_info and arg.alias_info.is_write
+    }
+    aliased = [result.alias_info for result in raw.returns if result.alias_info]
+    return Schema(
+        op=op,
+        packet=packet,
+        name=f"{packet}.{raw.overload_name or 'default'}",
+        arguments=tuple(kinds),
+        positional=sum(not arg.kwarg_only for arg in raw.arguments),
+        defaults={arg.name: arg.default_value for arg in raw.arguments if arg.has_default_value()},
+        tensors=tuple(name for name, kind in kinds.items() if "Tensor" in kind),
+        written=frozenset(_compat.written_arguments(op)),
+        outs=tuple(arg.name for arg in raw.arguments if arg.is_out),
+        by_type=frozenset(name for name, kind in kinds.items() if any(k in kind for k in loose)),
+        returned=tuple(
+            writers.get(frozenset(r.alias_info.before_set)) if r.alias_info else None
+            for r in raw.returns
+        ),
+        is_view=packet in _UNDECLARED_VIEWS or any(not info.is_write for info in aliased),
+    )
+
+
+def overloads(name: str) -> list[Op]:
+    """The installed ops that "add", "add.Tensor" or "my::add" names, without `out=` forms."""
+    namespace, _, rest = name.rpartition("::")
+    packet_name, _, overload = rest.partition(".")
+    packet = getattr(getattr(torch.ops, namespace or "aten"), packet_name, None)
+    if not isinstance(packet, _compat.OpPacket):
+        return []
+    found = [getattr(packet, o) for o in packet.overloads() if overload in ("", o)]
+    dispatched = (op for op in found if _compat.is_dispatched(op))
+    return [op for op in dispatched if schema_of(op).tensors and not schema_of(op).outs]
+
+
+def is_ordinary(number: Any) -> bool:
+    """Whether scaling each term of a sum by `number`, or by its inverse, scales the sum."""
+    return bool(number != 0 and number - number == 0)
+
+
+def flatten(result: Any) -> list[Any]:
+    """An op's results in one list."""
+    if not isinstance(result, (list, tuple)):
+        return [result]
+    return [leaf for item in result for leaf in flatten(item)]
+
+
+def unflatten(like: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(like, (list, tuple)):
+        items = [unflatten(item, leaves) for item in like]
+        return items if isinstance(like, list) else tuple(items)
+    return next(leaves)

@@ -1,0 +1,4 @@
+"""Generated from ops/*.yaml by `make rules`."""
+
+ROWS: list = []
+DECOMPOSED: dict = {}
