@@ -108,10 +108,16 @@ class Problem:
 
     def _carried(self) -> Partials:
         """The pending reductions that pass through to the outputs."""
-        terms = [self.inputs[i] for i in self.signature.linear - self.signature.unread]
-        if self.is_view:
-            return terms[0].partial if terms else ()
+        linear = self.signature.linear
+        terms = [self.inputs[i] for i in linear - self.signature.unread or linear]
         results = [spec for spec in self.outputs if spec] + [self.inputs[i] for i in self.written]
+        if self.is_view:  # any reduction passes, unless the view reads the elements differently
+            return tuple(
+                (axis, op)
+                for spec in terms[:1]
+                for axis, op in spec.partial
+                if op == "sum" or all(result.dtype == spec.dtype for result in results)
+            )
         found = []
         for entry in sorted(
             {entry for spec in terms for entry in spec.partial if entry[1] == "sum"}
@@ -186,7 +192,7 @@ class Problem:
 
 
 def _in_units(dim: Dim, size: int) -> Dim:
-    """How `dim`, which is `size` runs of elements, splits the runs; evenly if it cuts through one."""
+    """How `dim`, which is `size` runs of elements, splits the runs; evenly if it cuts one."""
     if size_of(dim) == size:
         return dim
     runs = regroup([dim], (size, size_of(dim) // size))

@@ -164,14 +164,16 @@ def _sizes(
             continue
         if any(sum(u.label == label for u in each) > 1 for each in tensors):
             continue
-        kept = [
-            any(u.label == label and (u.size != 1 or size == 1) for u in out)
-            for out in outputs
-            if out is not None
-        ]
-        if all(kept) or label[0] in may_vanish:
+        read = any(_holds(each, label, size) for each in inputs if each is not None)
+        kept = all(_holds(each, label, size) for each in outputs if each is not None)
+        if read and (kept or label[0] in may_vanish):
             sizes[label] = size
     return sizes
+
+
+def _holds(uses: Sequence[_Use], label: Label, size: int) -> bool:
+    """Whether a tensor has the label, and doesn't just broadcast along it."""
+    return any(u.label == label and (u.size != 1 or size == 1) for u in uses)
 
 
 def _agrees(use: _Use, size: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,12 +22,17 @@ def derive(call: Call) -> Decision | None:
     schema = call.schema
     if kernel := _compat.implicit_kernel(schema.op):
         return Composite(kernel, verbatim=True)
-    if schema.is_view:
-        return signature(call, "each ... -> each ...")
-    if schema.has_tag("pointwise") and not schema.outs:
-        if found := signature(call, "each * -> each *"):
-            return found
+    if (text := default_row(schema)) and (found := signature(call, text)):
+        return found
     return None if call.is_replicated else decomposed(schema)
+
+
+def default_row(schema: Schema) -> str | None:
+    """The row that an op's schema and tags imply."""
+    if schema.is_view:
+        return "each ... -> each ..."
+    is_pointwise = schema.has_tag("pointwise") and not schema.has_tag("data_dependent_output")
+    return "each * -> each *" if is_pointwise and not schema.outs else None
 
 
 def decomposed(schema: Schema) -> Composite | None:
@@ -40,12 +46,16 @@ def decomposed(schema: Schema) -> Composite | None:
     if schema.has_tag("view_copy"):
         view = _twin(schema.packet.removesuffix("_copy"), schema)
         return view and Composite(functools.partial(_copy_of_view, view))
-    kind = decomposition_kind(schema)
+    function = decomposition(schema, decomposition_kind(schema))
+    return function and Composite(function)
+
+
+def decomposition(schema: Schema, kind: str | None) -> Callable[..., Any] | None:
+    """torch's device-independent C++ "kernel" for the op, or its Python decomposition ("torch")."""
     if kind is None:
         return None
     op = (schema.packet.endswith("_") and _twin(schema.packet[:-1], schema)) or schema.op
-    function = _compat.explicit_kernel(op) if kind == "kernel" else _compat.decomposition(op)
-    return function and Composite(function)
+    return _compat.explicit_kernel(op) if kind == "kernel" else _compat.decomposition(op)
 
 
 def _twin(packet: str, schema: Schema) -> Op | None:

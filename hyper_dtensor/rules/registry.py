@@ -19,7 +19,7 @@ _coded: dict[str, list[Rule]] = {}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Declare a coded rule for ops such as "add", "add.Tensor", or a family such as "_foreach_*"."""
+    """Declare a coded rule for ops such as "add" or "add.Tensor", or a family: "_foreach_*"."""
 
     def declare(function: Rule) -> Rule:
         for name in names:
@@ -36,7 +36,7 @@ def register(schemas: Sequence[Schema], text: str, facts: Mapping[str, Any]) -> 
 
 
 def check_row(row: Row, schemas: Sequence[Schema]) -> list[Schema]:
-    """The ops among `schemas` that the row fits. Raises if there is none, or it names a stranger."""
+    """The ops that the row fits. Raises if there is none, or it names an unknown argument."""
     fitting = [schema for schema in schemas if not row.misfit(schema)]
     if not fitting:
         raise ShardingError(f"{schemas[0].name}: {row.misfit(schemas[0])}")

@@ -1,4 +1,55 @@
 """Generated from ops/*.yaml by `make rules`."""
 
-ROWS: list = []
-DECOMPOSED: dict = {}
+# ruff: noqa: E501
+# fmt: off
+ROWS: list[tuple[tuple[str, ...], str, dict]] = [
+    (('new_empty', 'new_zeros', 'new_ones', 'new_full'), '? -> ...', {}),
+    (('empty_like', 'zeros_like', 'ones_like', 'full_like'), 'each * -> *', {'unread': ('self',)}),
+    (('mm',), 'm k, k n -> m n', {'sum': ('k',)}),
+    (('bmm',), 'b m k, b k n -> b m n', {'sum': ('k',)}),
+    (('mv',), 'm k, k -> m', {'sum': ('k',)}),
+    (('dot', 'vdot'), 'k, k -> ()', {'sum': ('k',)}),
+    (('addmm',), '~m n, m k, k n -> m n', {'sum': ('k',), 'once': ('self',)}),
+    (('baddbmm',), '~b m n, b m k, b k n -> b m n', {'sum': ('k',), 'once': ('self',)}),
+    (('addbmm',), '~m n, b m k, b k n -> m n', {'sum': ('b', 'k'), 'once': ('self',)}),
+    (('addmv',), '~m, m k, k -> m', {'sum': ('k',), 'once': ('self',)}),
+    (('outer',), 'i, j -> i j', {}),
+    (('addr',), '~i j, i, j -> i j', {}),
+    (('_softmax', '_log_softmax', '_safe_softmax'), '{dim:_} -> {dim:_}', {}),
+    (('_softmax_backward_data', '_log_softmax_backward_data'), '{dim:_}, {dim:_} -> {dim:_}', {}),
+    (('native_layer_norm',), '* _[normalized_shape], ..., ... -> each * _[normalized_shape]', {}),
+    (('native_layer_norm_backward',), '* _[normalized_shape], * _[normalized_shape], * _[normalized_shape], * _[normalized_shape], ..., ... -> * _[normalized_shape], ..., ...', {'sum': ('*',)}),
+    (('add', 'sub', 'rsub'), 'each * -> *', {'linear': ('self', 'other')}),
+    (('neg', 'clone', '_to_copy', '_conj_physical'), 'each * -> *', {'linear': ('self',)}),
+    (('mul', 'div'), 'each * -> *', {'linear': ('self',), 'scale': ('other',), 'when': {'rounding_mode': None}}),
+    (('div',), 'each * -> *', {}),
+    (('copy',), 'each * -> *', {'linear': ('self', 'src'), 'unread': ('self',)}),
+    (('zero',), 'each * -> *', {'linear': ('self',), 'unread': ('self',)}),
+    (('fill',), 'each * -> *', {'unread': ('self',)}),
+    (('abs', 'acos', 'addcdiv', 'addcmul', 'asin', 'atan', 'ceil', 'clamp_max', 'clamp_min', 'cos', 'cosh', 'erf', 'erfc', 'exp', 'expm1', 'floor', 'frac', 'lerp', 'lgamma', 'log', 'log10', 'log1p', 'log2', 'maximum', 'minimum', 'pow', 'reciprocal', 'round', 'rsqrt', 'sigmoid', 'sign', 'sin', 'sinh', 'sqrt', 'tan', 'tanh', 'trunc'), 'each * -> *', {}),
+    (('__irshift__', '_add_relu', '_prelu_kernel', 'complex', 'elu_backward', 'floor_divide', 'hardshrink_backward', 'hardsigmoid_backward', 'hardswish', 'hardswish_backward', 'hardtanh_backward', 'leaky_relu_backward', 'mish_backward', 'polar', 'softplus_backward', 'softshrink_backward', '_standard_gamma_grad', '_dirichlet_grad'), 'each * -> *', {}),
+    (('_prelu_kernel_backward',), 'each * -> each *', {}),
+    (('masked_fill',), 'each * -> *', {}),
+    (('sum',), '{dim:r} -> {dim:-}', {'sum': ('r',), 'linear': ('self',)}),
+    (('nansum',), '{dim:r} -> {dim:-}', {'sum': ('r',)}),
+    (('count_nonzero',), '{dim:r} -> {dim:-}', {'sum': ('r',)}),
+    (('amax', 'max.default', 'any'), '{dim:r} -> {dim:-}', {'max': ('r',)}),
+    (('amin', 'min.default', 'all'), '{dim:r} -> {dim:-}', {'min': ('r',)}),
+    (('prod',), '{dim:r} -> {dim:-}', {'product': ('r',)}),
+    (('mean',), '{dim:_} -> {dim:-}', {'linear': ('self',)}),
+    (('cat',), '{dim:_} -> {dim:_}', {'linear': ('tensors',)}),
+    (('stack',), '* -> {dim:_}', {'linear': ('tensors',)}),
+    (('alias', 'detach', 'lift_fresh'), '* -> *', {'linear': ('self',)}),
+    (('_conj',), '* -> *', {'linear': ('self',)}),
+    (('_neg_view',), '* -> *', {}),
+    (('view.dtype',), '* -> *', {}),
+    (('view_as_real',), '* -> * _', {'linear': ('self',)}),
+    (('view_as_complex',), '* _ -> *', {'linear': ('self',)}),
+    (('unsqueeze',), '* -> {dim:_}', {'linear': ('self',)}),
+    (('select.int', 'unbind.int'), '{dim:_} -> *', {'linear': ('self',)}),
+    (('expand',), '* -> *', {'linear': ('self',), 'size': {'size': 'out'}}),
+    (('diagonal',), '{dim1:_ dim2:_} -> * _', {'linear': ('self',)}),
+    (('unfold',), '{dimension:_} -> {dimension:_} _', {'linear': ('self',)}),
+]
+DECOMPOSED: dict[str, str] = {
+}

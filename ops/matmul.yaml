@@ -1,0 +1,57 @@
+# No product is `linear`: an infinite factor would turn the terms of a Partial into NaN.
+
+- ops: mm
+  rule: m k, k n -> m n
+  sum: k
+  examples:
+    - f32[4, 5], f32[5, 2]
+    - f32[2, 2], f32[2, 4]
+
+- ops: bmm
+  rule: b m k, b k n -> b m n
+  sum: k
+  example: f32[4, 2, 5], f32[4, 5, 2]
+
+- ops: mv
+  rule: m k, k -> m
+  sum: k
+  example: f32[4, 2], f32[2]
+
+- ops: dot vdot
+  rule: k, k -> ()
+  sum: k
+  example: f32[5], f32[5]
+
+- ops: addmm
+  rule: ~m n, m k, k n -> m n
+  sum: k
+  once: self
+  examples:
+    - f32[4], f32[5, 2], f32[2, 4], beta=2, alpha=3
+    - f32[5, 4], f32[5, 4], f32[4, 4]
+
+- ops: baddbmm
+  rule: ~b m n, b m k, b k n -> b m n
+  sum: k
+  once: self
+  example: f32[4, 1, 5], f32[4, 2, 2], f32[4, 2, 5], beta=2
+
+- ops: addbmm
+  rule: ~m n, b m k, b k n -> m n
+  sum: b k
+  once: self
+  example: f32[5], f32[2, 4, 2], f32[2, 2, 5], beta=2
+
+- ops: addmv
+  rule: ~m, m k, k -> m
+  sum: k
+  once: self
+  example: f32[4], f32[4, 2], f32[2], beta=2
+
+- ops: outer
+  rule: i, j -> i j
+  example: f32[4], f32[2]
+
+- ops: addr
+  rule: ~i j, i, j -> i j
+  example: f32[2], f32[4], f32[2], beta=2
