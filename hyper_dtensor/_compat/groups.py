@@ -1,30 +1,42 @@
-"""Private process-group APIs. Tried on torch 2.13."""
+"""Private process-group and DeviceMesh APIs. Tried on torch 2.13."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import hashlib
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
-all_gather_flat: Callable[..., Any] = (
-    getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-)
-reduce_scatter_flat: Callable[..., Any] = (
-    getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-)
+_c10d: Any = dist.distributed_c10d
+_native: Any = torch._C._distributed_c10d
+
+AllgatherOptions: Any = _native.AllgatherOptions
+
+
+def _renamed(new: str, old: str) -> str:
+    return new if hasattr(dist.ProcessGroup, new) else old
+
+
+# ProcessGroup's methods for flat tensors. torch 2.13 renamed them.
+ALL_GATHER = _renamed("all_gather_single", "_allgather_base")
+REDUCE_SCATTER = _renamed("reduce_scatter_single", "_reduce_scatter_base")
+ALL_TO_ALL = _renamed("all_to_all_single", "alltoall_base")
 
 
 def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    return _c10d._get_default_store()
 
 
-def root_mesh(mesh: Any) -> Any:
-    return mesh._get_root_mesh()
+def backends_by_device(group: Any) -> dict[str, str]:
+    """For example {"cpu": "gloo", "cuda": "nccl"}."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
-def group_timeout(group: Any, device: str) -> Any:
+def group_timeout(group: Any, device: str) -> timedelta | None:
     """The group's timeout, or None if its backend doesn't tell."""
     try:
         return group._get_backend(torch.device(device)).options._timeout
@@ -32,8 +44,90 @@ def group_timeout(group: Any, device: str) -> Any:
         return None
 
 
-def set_group_timeout(group: Any, timeout: Any) -> None:
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
     if hasattr(group, "set_timeout"):
         group.set_timeout(timeout)
     else:
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
+        _c10d._set_pg_timeout(timeout, group)
+
+
+def digest(value: object) -> str:
+    """A short name for `value` that every process computes alike."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def new_local_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> Any:
+    """A process group that only its members take part in making.
+
+    `new_group(use_local_synchronization=True)` hangs in two cases that this avoids: it names the
+    group after how many each member has made so far, and it splits a world that is bound to a
+    device, which needs every rank.
+    """
+    world: Any = dist.group.WORLD
+    ranks, name = list(ranks), f"hyper_dtensor_{digest((ranks, str(backend)))}"
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = _c10d._new_process_group_helper(
+            len(ranks), ranks.index(world.rank()), ranks, backend, default_store(), name,
+            timeout=timeout, group_desc="hyper_dtensor",
+        )  # fmt: skip
+    finally:
+        world.bound_device_id = bound
+    _c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
+def mesh_ranks(mesh: DeviceMesh) -> tuple[int, ...]:
+    """The ranks in row-major order, whatever default device or dispatch mode is active."""
+    with torch.utils._python_dispatch._disable_current_modes(), torch.device("cpu"):
+        return tuple(mesh.mesh.flatten().tolist())
+
+
+class GrouplessMesh(DeviceMesh):
+    """A DeviceMesh as `rank` sees it, with no process group behind it."""
+
+    def __init__(self, device_type: str, mesh: Any = None, *, rank: int, **options: Any) -> None:
+        self._rank = rank
+        super().__init__(device_type, mesh, _init_backend=False, _rank=rank, **options)
+
+    @property
+    def mesh(self) -> torch.Tensor:
+        grids = self._layout.remap_to_tensor(self._rank_map)
+        return next((grid for grid in grids if self._rank in grid), grids[0])
+
+    def _create_sub_mesh(self, layout: Any, submesh_dim_names: tuple[str, ...]) -> DeviceMesh:
+        root = self._get_root_mesh()
+        return GrouplessMesh(
+            self.device_type, rank=self._rank, mesh_dim_names=submesh_dim_names,
+            _layout=layout, _rank_map=root._rank_map, _root_mesh=root,
+        )  # fmt: skip
+
+    def _create_flatten_mesh(self, mesh_dim_name: str | None = None, *_: Any) -> Any:
+        name = mesh_dim_name or "_".join(self.mesh_dim_names or ())
+        layout: Any = self._layout
+        if hasattr(layout, "collapse"):
+            layout = type(layout)([layout.collapse()])
+        elif len(layout := layout.coalesce()) > 1:
+            layout = layout.nest()
+        flat = self._create_sub_mesh(layout, (name,))
+        return self._get_root_mesh()._flatten_mapping.setdefault(name, flat)
+
+    def get_rank(self) -> int:
+        return self._rank
+
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        if mesh_dim is None and self.ndim > 1:
+            raise RuntimeError(f"mesh_dim: say which of the mesh's {self.ndim} axes you mean")
+        axis = self._get_mesh_dim_by_name(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim
+        return (self.get_coordinate() or ())[axis or 0]
+
+    def get_group(self, mesh_dim: int | str | None = None) -> NoReturn:
+        raise RuntimeError("simulated ranks have no process group: run this under torchrun")

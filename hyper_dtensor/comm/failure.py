@@ -1,0 +1,40 @@
+"""Words for ranks that wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from hyper_dtensor.errors import ShardingError
+
+SAME_CALLS = "Every rank must make the same calls in the same order."
+
+
+class MissingRankError(ShardingError, RuntimeError):
+    """A rank died, stalled or skipped a collective. A RuntimeError too, as torch's own is."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 3" or "ranks 0, 2, 4-9"."""
+    runs: list[list[int]] = []
+    for rank in (ranks := sorted(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    words = (f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(words)}"
+
+
+def by_rank(states: Mapping[int, str]) -> str:
+    """One indented line for each distinct state."""
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(states):
+        alike.setdefault(states[rank], []).append(rank)
+    return "\n".join(f"  {name_ranks(ranks)}: {state}" for state, ranks in alike.items())
+
+
+def missing_ranks(call: str, line: str, states: Mapping[int, str], missing: list[int]) -> str:
+    return (
+        f"{name_ranks(missing)} did not arrive at {call}\n  at {line}\n"
+        f"{by_rank(states)}\n{SAME_CALLS}"
+    )

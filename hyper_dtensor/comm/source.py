@@ -1,0 +1,25 @@
+"""Finds the line of the user's program that is running."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from types import FrameType
+
+import torch
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    "<hyper_dtensor",  # generated code
+)
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """`file:line` of the innermost frame outside this package and torch."""
+    frame = frame or sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,64 @@
+"""What the rest of this layer needs from a set of ranks, be they processes or simulated."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_dtensor.comm.backends import Backend
+
+
+class Collective(NamedTuple):
+    """One call to a backend, already within its limits."""
+
+    kind: str
+    label: str
+    output: Tensor
+    input: Tensor
+    argument: Any = None  # the reduce op, the root's index, or all_to_all's (send, receive) sizes
+
+
+class Link(ABC):
+    """One rank's connection to some others. `ranks` is in the order of a collective's pieces."""
+
+    ranks: tuple[int, ...]
+    backend: Backend
+
+    @abstractmethod
+    def start(self, collective: Collective, where: str) -> Any:
+        """Begin `collective` and return a handle for `finish`. `where` names the mesh axes."""
+
+    @abstractmethod
+    def finish(self, handle: Any) -> None:
+        """Make the collective's output safe to use."""
+
+
+class World(ABC):
+    """All the ranks of a job, as one of them sees it."""
+
+    simulated: ClassVar[World | None] = None  # the simulated rank whose turn it is
+
+    def __init__(self, rank: int, size: int, scratch: dict[Any, Any]) -> None:
+        self.rank, self.size, self.scratch = rank, size, scratch
+        self.meshes: dict[DeviceMesh, Any] = {}
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    @abstractmethod
+    def new_mesh(self, device: str, shape: tuple[int, ...], **options: Any) -> DeviceMesh:
+        """What torch's `init_device_mesh` does."""
+
+    @abstractmethod
+    def link(self, mesh: DeviceMesh, axes: Sequence[int], ranks: Sequence[int], where: str) -> Link:
+        """Connect `ranks`, which lie along `axes` of `mesh`."""
+
+    @abstractmethod
+    def exchange(
+        self, ranks: tuple[int, ...], what: str, data: bytes, timeout: float | None
+    ) -> list[bytes]:
+        """Every rank's `data`, without touching a device. `what` describes the call in errors."""

@@ -1,0 +1,60 @@
+"""Runs all the ranks of a mesh in this process, on the same planner and runtime as real ones."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_dtensor.comm.failure import name_ranks
+from hyper_dtensor.comm.simulated import Simulation
+from hyper_dtensor.comm.start import device_kind, init_mesh, mesh_shape
+from hyper_dtensor.errors import ShardingError
+
+MAX_RANKS = 1024  # each is a thread
+
+T = TypeVar("T")
+_one_at_a_time = threading.Lock()
+
+
+def simulate(
+    fn: Callable[[DeviceMesh], T], /, *, device: str | torch.device = "cpu", **axes: int
+) -> list[T]:
+    """Call `fn(mesh)` once per rank, with no launcher, and return the results by rank.
+
+    `axes` are as in `init_mesh`, `dp=2, tp=2` by default. The ranks take turns, so `print` and
+    `breakpoint()` work. Each starts from the caller's random state and then has its own.
+    `mesh.get_rank()` tells them apart; `torch.distributed` knows nothing of them.
+
+    The first exception is raised here, with its `rank` as an attribute and in a note. Collectives
+    that don't match, or that a rank skips, raise `ShardingError`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn: expected a function of the mesh, not {type(fn).__name__}")
+    axes = axes or {"dp": 2, "tp": 2}
+    size = math.prod(mesh_shape(axes, None))
+    if size > MAX_RANKS:
+        raise ShardingError(f"{', '.join(axes)}: at most {MAX_RANKS} ranks, not {size}")
+    if not _one_at_a_time.acquire(blocking=False):
+        raise ShardingError("simulate() is already running in this process")
+    try:
+        simulation = Simulation(size, device_kind(device))
+        results = simulation.run(lambda: fn(init_mesh(device=None, timeout=None, **axes)))
+    finally:
+        _one_at_a_time.release()
+    if simulation.turns.errors:
+        raise _first(simulation.turns.errors)
+    return results
+
+
+def _first(errors: dict[int, BaseException]) -> BaseException:
+    (rank, error), *rest = errors.items()
+    note = f"Raised on simulated rank {rank}"
+    if alike := [other for other, raised in rest if type(raised) is type(error)]:
+        note += f", and a {type(error).__name__} on {name_ranks(alike)} too"
+    vars(error).update(rank=rank, __notes__=[*getattr(error, "__notes__", ()), f"{note}."])
+    return error

@@ -1,0 +1,48 @@
+"""How to test a program that runs on several ranks.
+
+A test body is a function of the mesh. It runs once per rank, and a runner returns its results by
+rank or raises the first rank's exception. All runners take axes as `init_mesh` does, with
+`dp=2, tp=2` as the default:
+
+    simulate(body, x=3)       all ranks in this process, in milliseconds: use it for most tests
+    def test(gloo): ...       `gloo(body, x=4)` uses real processes, which stay up between tests
+    def test(ranks): ...      `ranks(body)` is each of the two in turn
+
+Bodies may be closures. Every rank starts from `torch.manual_seed(0)`. Real ranks are replaced after
+a failure, and a body that takes over `timeout=120` seconds fails. Each world size costs a set of
+processes, so prefer four ranks. To expect an error on every rank, put `pytest.raises` in the body.
+
+`harness.py` has the rest:
+
+    assert_like_one_device(program, mesh, (x, ("dp", None)), (w, (None, "tp")), plain)
+        inside a body: compares values, metadata, writes to the inputs, and gradients
+    torchrun(script, *args, ranks=4)    a whole program, for tests of start-up and exit
+    python(*args)                       the same without a launcher
+
+Mark a test that takes many seconds `@pytest.mark.slow`: only `make test-all` runs it. `make test`
+runs everything twice, with HYPER_DTENSOR_NATIVE=0 and 1.
+"""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Pool  # noqa: E402
+from hyper_dtensor.debug.simulate import simulate  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def gloo():
+    with Pool() as pool:
+        yield pool.run
+
+
+@pytest.fixture(params=["simulated", "gloo"])
+def ranks(request):
+    return simulate if request.param == "simulated" else request.getfixturevalue("gloo")
