@@ -179,12 +179,18 @@ def reference(entries: Sequence[Entry]) -> str:
     for entry in entries:
         for name in entry.ops:
             by_name.setdefault(name, []).append(entry)
+
+    def ways_of(packet: str) -> list[tuple[str, str]]:
+        if "::" in packet:  # by the table alone, so that it doesn't matter what is installed
+            return [_way(entry) for entry in by_name.get(packet, ())]
+        return [way for op in overloads(packet) for way in _ways(schema_of(op), by_name)]
+
     lines = []
     for packet in sorted(_packets(by_name), key=lambda name: (name.strip("_"), name)):
-        if "::" in packet:  # by the table alone, so that it doesn't matter what is installed
-            ways = [_way(entry) for entry in by_name[packet]]
-        else:
-            ways = [way for op in overloads(packet) for way in _ways(schema_of(op), by_name)]
+        ways = ways_of(packet)
+        base = {kind for kind, _ in ways_of(packet[:-1])} if packet.endswith("_") else None
+        if base and (base != {"replicated"} or base == {kind for kind, _ in ways}):
+            continue  # an in-place op is listed only if it alone has a rule
         kinds = ", ".join(dict.fromkeys(kind for kind, _ in ways))
         rows = "<br>".join(dict.fromkeys(text for _, text in ways if text))
         lines += [f"| `{packet}` | {kinds} | {rows} |\n"] if ways else []
@@ -194,8 +200,7 @@ def reference(entries: Sequence[Entry]) -> str:
 def _packets(by_name: dict[str, list[Entry]]) -> set[str]:
     aten = (name for name in _compat.all_op_names() if name.startswith("aten::"))
     names = {name.removeprefix("aten::").partition(".")[0] for name in aten}
-    bases = {name for name in names if not (name.endswith("_") and name[:-1] in names)}
-    return bases | {name for name in by_name if "::" in name}
+    return names | {name for name in by_name if "::" in name}
 
 
 def _way(entry: Entry) -> tuple[str, str]:

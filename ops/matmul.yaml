@@ -55,3 +55,12 @@
 - ops: addr
   rule: ~i j, i, j -> i j
   example: f32[2], f32[4], f32[2], beta=2
+
+- ops: _int_mm
+  rule: m k, k n -> m n
+  sum: k
+  example: u8[4, 5].char(), u8[5, 2].char()
+
+- ops: _addmm_activation
+  rule: ~m n, m _, _ n -> m n
+  example: f32[2], f32[4, 5], f32[5, 2]

@@ -64,3 +64,18 @@
   examples:
     - f32[4, 2, 5], bool[2, 5], 3
     - f32[4, 2], bool[4, 1], f32[()]
+
+- ops: log_sigmoid_forward log_sigmoid_backward rrelu_with_noise_backward
+  rule: each * -> each *
+
+- ops: rrelu_with_noise
+  rule: each * -> *
+  when: {training: false}
+
+- ops: glu
+  rule: "{dim:_} -> {dim:_}"
+  example: f32[4, 6, 2], 1
+
+- ops: glu_backward
+  rule: "{dim:_}, {dim:_} -> {dim:_}"
+  example: f32[4, 3, 2], f32[4, 6, 2], 1

@@ -1,7 +1,7 @@
 """Choose layouts for one `Signature`: which label, if any, each mesh axis splits.
 
-Inputs that fit are used as they are. Otherwise each axis in turn takes its cheapest label, and
-that is done twice, so the work grows with the number of axes and not with their combinations.
+Inputs that fit are used as they are. Otherwise a short list of changes is tried twice, and each
+is kept if it helps, so the work grows with the number of axes and not with their combinations.
 """
 
 from __future__ import annotations
@@ -60,20 +60,23 @@ class Problem:
         self.carried = self._carried()
 
     def solve(self) -> Solution:
-        choice: Choice = dict.fromkeys(self.sharding_axes)
+        free = [axis for axis in self.sharding_axes if axis not in dict(self.carried)]
+        choice: Choice = dict.fromkeys(free)
         for label, dim in reversed(self.offers):
-            choice |= dict.fromkeys(axes_of(dim), label)
-        choice |= dict.fromkeys(dict(self.carried))
-        best = self._layouts(choice)
-        if self._moves(best) == 0:
+            choice |= {axis: label for axis in axes_of(dim) if axis in free}
+        best = self.layouts(choice)
+        if self.moves(best) == 0:
             return best
-        lowest = self._price(best)
-        for axis in [a for a in self.sharding_axes if a not in dict(self.carried)] * 2:
-            for label in self._options(axis):
-                if label != choice[axis]:
-                    found = self._layouts(choice | {axis: label})
-                    if (price := self._price(found)) < lowest:
-                        best, lowest, choice[axis] = found, price, label
+        # One collective can serve several axes, so the changes start with some that move many.
+        changes: list[Choice] = [dict.fromkeys(free)]
+        changes += [{a: label for a in axes_of(dim) if a in free} for label, dim in self.offers]
+        changes += [{axis: label} for axis in free for label in self._options(axis)]
+        lowest = (True, self.price(best))
+        for change in changes * 2:
+            if (tried := choice | change) != choice:
+                found = self.layouts(tried)
+                if (score := (self.moves(found) > 0, self.price(found))) < lowest:
+                    best, lowest, choice = found, score, tried
         return best
 
     def _may_split(self, label: Label) -> bool:
@@ -136,7 +139,7 @@ class Problem:
                 found.append(entry)
         return tuple(found)
 
-    def _layouts(self, choice: Choice) -> Solution:
+    def layouts(self, choice: Choice) -> Solution:
         facts = self.signature
         split = {
             label: self._dim(label, [axis for axis in choice if choice[axis] == label])
@@ -147,7 +150,7 @@ class Problem:
         def place(spec: Spec, labels: Labels, carried: bool, summed: bool) -> Spec:
             partial = list(self.carried * carried)
             for axis, label in choice.items():
-                if summed and label in facts.reduces and label not in labels:
+                if summed and label and label in facts.reduces and label not in labels:
                     partial.append((axis, facts.reduces[label]))
             dims = (
                 _scaled(split[x], n) if x in split else whole(n)
@@ -178,17 +181,17 @@ class Problem:
                 dim = nested(dim, axis, self.mesh.shape[axis])
         return dim
 
-    def _moves(self, found: Solution) -> float:
+    def moves(self, found: Solution) -> float:
         pairs = list(enumerate(zip(self.inputs, found.inputs, strict=True)))
         inward = sum(
             cost(spec, needed) for i, (spec, needed) in pairs if i not in self.signature.unread
         )
         return inward + sum(cost(needed, spec) for i, (spec, needed) in pairs if i in self.written)
 
-    def _price(self, found: Solution) -> float:
+    def price(self, found: Solution) -> float:
         """The moves, and the reductions that the outputs will need later."""
         results = [] if self.written else [spec for spec in found.outputs if spec]
-        return self._moves(found) + sum(cost(s, s.placed(s.dims, self.carried)) for s in results)
+        return self.moves(found) + sum(cost(s, s.placed(s.dims, self.carried)) for s in results)
 
 
 def _in_units(dim: Dim, size: int) -> Dim:

@@ -22,6 +22,10 @@ class _Use(NamedTuple):
     kind: str = "exact"  # or "broadcast": size 1 repeats; or "multiple"
 
 
+# Shape [0] stands for a result that wasn't asked for, or an input to skip, whatever its pattern.
+_PLACEHOLDER = [_Use(None, 0)]
+
+
 def signature(call: Call, text: str, **facts: Any) -> Signature | None:
     """Bind a row that a coded rule spells out."""
     return bind(parse_row(text, facts), call)
@@ -92,8 +96,8 @@ def is_linear(row: Row, call: Call) -> bool:
 def _uses(pattern: Pattern, spec: Spec, call: Call, in_list: bool = False) -> list[_Use] | None:
     if pattern.tokens is None:
         return None
-    if in_list and spec.shape == (0,):  # cat skips these, whatever the others' rank
-        return [_Use(None, 0)]
+    if spec.shape == (0,) and (in_list or call.first.numel):
+        return _PLACEHOLDER
     widths = [_width(token, call) for token in pattern.tokens]
     spare = spec.ndim - sum(widths)
     variadic = any(token.is_variadic for token in pattern.tokens)
@@ -150,6 +154,7 @@ def _sizes(
 ) -> dict[Label, int]:
     """The size of each label that can be split."""
     tensors = [uses for uses in (*inputs, *outputs) if uses is not None]
+    results = [uses for uses in outputs if uses is not None and uses is not _PLACEHOLDER]
     by_label: dict[Label, list[_Use]] = {}
     for use in (use for uses in tensors for use in uses):
         if use.label is not None:
@@ -165,7 +170,7 @@ def _sizes(
         if any(sum(u.label == label for u in each) > 1 for each in tensors):
             continue
         read = any(_holds(each, label, size) for each in inputs if each is not None)
-        kept = all(_holds(each, label, size) for each in outputs if each is not None)
+        kept = all(_holds(each, label, size) for each in results)
         if read and (kept or label[0] in may_vanish):
             sizes[label] = size
     return sizes

@@ -39,13 +39,13 @@ def decomposed(schema: Schema) -> Composite | None:
     """The op in terms of others, where that is known to give its results."""
     if schema.outs:
         base = _twin(schema.packet, schema)
-        return base and Composite(functools.partial(_through_out, schema, base), verbatim=True)
+        return Composite(functools.partial(_through_out, schema, base), True) if base else None
     if schema.packet.startswith("prims::"):  # reached from torch's decompositions
         kernel = _compat.explicit_kernel(schema.op)
         return kernel and Composite(kernel, verbatim=True)
     if schema.has_tag("view_copy"):
         view = _twin(schema.packet.removesuffix("_copy"), schema)
-        return view and Composite(functools.partial(_copy_of_view, view))
+        return Composite(functools.partial(_copy_of_view, view)) if view else None
     function = decomposition(schema, decomposition_kind(schema))
     return function and Composite(function)
 

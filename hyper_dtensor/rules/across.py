@@ -1,0 +1,95 @@
+"""For rules that work along a split dim: each rank summarises its shard, and only that moves."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.layout.dim import Dim, axes_of, factor, local_size, whole
+from hyper_dtensor.layout.spec import Spec, dense_strides
+from hyper_dtensor.rules.shards import assembled, shard_of, spec_of, with_whole
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least single precision, in which one device's kernels accumulate."""
+    is_inexact = x.is_floating_point() or x.is_complex()
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if is_inexact else x
+
+
+def wrapped(like: Tensor, shard: Tensor, dims: Sequence[Dim]) -> Tensor:
+    """A sharded tensor with `dims`, from a plain one that may be longer than this rank's shard."""
+    mesh = spec_of(like).mesh
+    spec = Spec(mesh, tuple(dims), (), (), shard.dtype)
+    spec = spec.with_strides(dense_strides(spec.shape))
+    return assembled(like, shard[tuple(map(slice, spec.local_shape))].contiguous(), spec)
+
+
+class Across:
+    """A tensor `x`, and the ranks between which its `dims` are split.
+
+    `shard` is never empty, so that any kernel can summarise it. It has stand-in zeros instead, and
+    what is computed from those is dropped.
+    """
+
+    def __init__(self, x: Tensor, dims: Sequence[int]) -> None:
+        self.x, self.dims = with_whole(x), list(dims)
+        self.spec = spec_of(self.x)
+        shard = shard_of(self.x)
+        self.shard = shard if shard.numel() else shard.new_zeros([n or 1 for n in shard.shape])
+        mesh = self.spec.mesh
+        self.axes = tuple(axis for d in dims for axis in axes_of(self.spec.dims[d]))
+        self.counts = tuple(mesh.shape[axis] for axis in self.axes)
+        peers = sorted(mesh.line(self.axes), key=lambda at: [at[axis] for axis in self.axes])
+        self.index = peers.index(mesh.coordinate)
+        # How many elements of one reduction each rank holds.
+        self.sizes = [math.prod(local_size(self.spec.dims[d], at) for d in dims) for at in peers]
+
+    def collect(self, summary: Tensor, width: int = 1) -> Tensor:
+        """The summaries of all ranks that hold elements, in a row along the first of `dims`.
+
+        A summary keeps the shard's other dims, and may have more after them. Along the first of
+        `dims` it has `width` entries, or as many as the rank has elements if those are fewer.
+        """
+        edges = (0, *itertools.accumulate(min(size, width) for size in self.sizes))
+        dims = self._dims_of(summary)
+        dims[self.dims[0]] = (factor(edges, self.axes, self.counts),)
+        return shard_of(with_whole(wrapped(self.x, summary, dims), self.dims[0]))
+
+    def result(self, combined: Tensor) -> Tensor:
+        """A sharded tensor from what all these ranks computed alike from the summaries."""
+        return wrapped(self.x, combined, self._dims_of(combined))
+
+    def positions(self, dim: int, local: Tensor) -> Tensor:
+        """The global positions along `dim` of positions in the shard."""
+        found, step = torch.zeros_like(local), 1
+        for f in reversed(self.spec.dims[dim]):
+            span = f.span(self.spec.mesh.coordinate)
+            found += (local % (len(span) or 1) + span.start) * step
+            local, step = local // (len(span) or 1), step * f.size
+        return found
+
+    def _dims_of(self, summary: Tensor) -> list[Dim]:
+        return [
+            whole(size) if d in self.dims or d >= self.spec.ndim else self.spec.dims[d]
+            for d, size in enumerate(summary.shape)
+        ]
+
+
+def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The biased variance and the mean over `dims`, which are kept, with one collective."""
+    if not spec_of(x).is_split(*dims):
+        return torch.var_mean(widened(x), list(dims), correction=0, keepdim=True)
+    across, d = Across(x, dims), dims[0]
+    local = torch.var_mean(widened(across.shard), across.dims, correction=0, keepdim=True)
+    variances, means = across.collect(torch.stack(local, -1)).unbind(-1)
+    shares = [size / sum(across.sizes) for size in across.sizes if size]
+    weights = variances.real.new_tensor(shares).view(-1, *[1] * (x.ndim - d - 1))
+    # Relative to one of the means, so that a constant has no variance whatever the rounding.
+    origin = means.narrow(d, 0, 1).nan_to_num(0, 0, 0)
+    mean = origin + (weights * (means - origin)).sum(d, keepdim=True)
+    variance = (weights * (variances.real + (means - mean).abs().square())).sum(d, keepdim=True)
+    return across.result(variance), across.result(mean)

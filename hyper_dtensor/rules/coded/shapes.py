@@ -1,0 +1,101 @@
+"""Joining, repeating, padding and masking along a split dim, leaving every element where it is."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from hyper_dtensor.layout.dim import Dim, Factor, local_start, product, size_of, whole
+from hyper_dtensor.layout.spec import Partials, Spec
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Decision, Here, Strategy
+from hyper_dtensor.rules.registry import rule
+
+
+def _sums(x: Spec) -> Partials:
+    return x.partial if all(op == "sum" for _, op in x.partial) else ()
+
+
+def _with_dim(dims: Sequence[Dim], d: int, dim: Dim) -> list[Dim]:
+    return [*dims[:d], dim, *dims[d + 1 :]]
+
+
+@rule("cat")
+def cat(call: Call) -> Decision | None:
+    pieces, out = [operand.spec for operand in call.operands], call.output
+    d, x = call["dim"] % out.ndim, pieces[0]
+    if not all(piece.ndim == out.ndim and piece.is_split(d) for piece in pieces):
+        return None
+    joined = _joined([piece.dims[d] for piece in pieces])
+    if joined is None:
+        return None
+    dims = _with_dim(x.dims, d, joined)
+    if any(_with_dim(piece.dims, d, joined) != dims for piece in pieces):
+        return None
+    alike = all((piece.partial, piece.dtype) == (x.partial, x.dtype) for piece in pieces)
+    partial = _sums(x) if alike else ()
+    return Strategy([p.placed(p.dims, partial) for p in pieces], [out.placed(dims, partial)])
+
+
+def _joined(dims: Sequence[Dim]) -> Dim | None:
+    """The dim that the shards' concatenations make up, which undoes a split of either kind."""
+    if len(set(dims)) == 1:
+        return product([Factor(len(dims)), *dims[0]])
+    if any(len(dim) > 1 or dim[0].axes != dims[0][0].axes for dim in dims):
+        return None
+    edges = [dim[0].edges for dim in dims]
+    holders = [i for e in edges for i, (a, b) in enumerate(itertools.pairwise(e)) if a < b]
+    if holders != sorted(holders):
+        return None
+    return product([dims[0][0].with_edges(map(sum, zip(*edges, strict=True)))])
+
+
+@rule("slice_backward")
+def slice_backward(call: Call) -> Decision | None:
+    grad, out = call.first, call.output
+    d = call["dim"] % out.ndim
+    taken = range(out.shape[d])[call["start"] : call["end"] : call["step"]]
+    dim, size = grad.dims[d], len(taken)
+    if not grad.is_split(d) or taken.step > 1 or grad.numel == 0 or size_of(dim) != size:
+        return None
+    if dim[0].bounds is None and taken.start % size == out.shape[d] % size == 0:
+        padded = product([Factor(out.shape[d] // size), *dim])  # one block of a fused dim
+        start = taken.start // size * grad.local_shape[d]
+    elif len(dim) == 1:  # the first and the last rank take the zeros
+        inner = [taken.start + edge for edge in dim[0].edges[1:-1]]
+        padded, here = product([dim[0].with_edges([0, *inner, out.shape[d]])]), out.mesh.coordinate
+        start = taken.start + local_start(dim, here) - local_start(padded, here)
+    else:
+        return None
+
+    def rewrite(here: Here) -> dict[str, Any]:
+        end = start + grad.local_shape[d]
+        return {"input_sizes": here.shape("out"), "start": start, "end": end}
+
+    result = out.placed(_with_dim(grad.dims, d, padded), _sums(grad))
+    return Strategy([grad.placed(grad.dims, _sums(grad))], [result], rewrite)
+
+
+@rule("repeat")
+def repeat(call: Call) -> Decision:
+    """`n@x` repeated twice is `(2 n@x)`. One element is gathered, or one rank would hold all."""
+    x, out, times = call.first, call.output, call["repeats"]
+    new = out.ndim - x.ndim
+    pairs = zip(x.dims, times[new:], strict=True)
+    source = x.placed(whole(1) if size_of(dim) == 1 < n else dim for dim, n in pairs)
+    pairs = zip((*[whole(1)] * new, *source.dims), times, strict=True)
+    return Strategy([source], [out.placed(product([Factor(n), *dim]) for dim, n in pairs)])
+
+
+@rule("tril", "triu")
+def triangle(call: Call) -> Decision | None:
+    """A block of a triangle is a triangle about another diagonal."""
+    x, out = call.first, call.output
+    rows, columns = x.dims[-2:]
+    if not x.is_split(-2, -1) or len(rows) > 1 or len(columns) > 1:
+        return None
+    shift = local_start(rows, x.mesh.coordinate) - local_start(columns, x.mesh.coordinate)
+    diagonal = min(max(call["diagonal"], -x.shape[-2]), x.shape[-1]) + shift
+    source, result = (spec.placed(x.dims, _sums(x)) for spec in (x, out))
+    return Strategy([source], [result], lambda _: {"diagonal": diagonal})

@@ -1,1 +1,0 @@
-"""`ShardedTensor` and all that runs plans: dispatch, transfers, aliasing, random numbers."""
