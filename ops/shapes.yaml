@@ -44,21 +44,6 @@
   linear: self
   example: f32[4, 2, 3], 1, 0, 2
 
-- ops: pixel_shuffle
-  rule: "* (c _) h w -> * c (h _) (w _)"
-  linear: self
-  example: f32[2, 16, 5, 2], 2
-
-- ops: pixel_unshuffle
-  rule: "* c (h _) (w _) -> * (c _) h w"
-  linear: self
-  example: f32[2, 4, 10, 4], 2
-
-- ops: channel_shuffle native_channel_shuffle
-  rule: n _ * -> n _ *
-  linear: self
-  example: f32[4, 6, 2], 2
-
 # The derivatives of views, and the ops that write through one.
 
 - ops: slice_backward

@@ -7,6 +7,7 @@ Tried on torch 2.13.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -70,6 +71,27 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+def operator_of(op: Any) -> Any:
+    """The op behind a `torch.library.custom_op`, or the name of a packet. Else `op` itself."""
+    if isinstance(op, OpPacket):
+        return op._qualified_op_name
+    return getattr(op, "_opoverload", op)
+
+
+def intercept(op: Op, kernel: Callable[..., Any], applies: Callable[..., bool]) -> Any:
+    """Run `kernel` in place of a composite `op`, above autograd, for subclasses where it `applies`.
+
+    It stays for as long as the result is kept.
+    """
+    composite = implicit_kernel(op)
+    assert composite is not None
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        op, lambda *args: (kernel if applies(*args) else composite)(*args), "PythonTLSSnapshot"
+    )
+    return library
+
+
 def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -108,7 +130,52 @@ def view_tracking() -> Iterator[None]:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def with_version_counter(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """An alias of `tensor` whose writes are counted, together with those of `like` if given."""
+    with torch.inference_mode(False):
+        if tensor.is_inference():
+            with below_autograd():
+                geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+                tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+                    tensor.untyped_storage(), *geometry
+                )
+        if like is None or type(tensor) is not Tensor:
+            return tensor.detach()
+        with view_tracking():
+            found = like.detach()
+        found.data = tensor
+        return found
+
+
+is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor object has the same storage, or any other owner this one."""
+    return bool(_C._storage_Use_Count(_C._storage_address(tensor)) > 1 or tensor._use_count() > 1)
+
+
+def is_tracing() -> bool:
+    """Whether tensors are stand-ins of `torch.compile`."""
+    return (
+        torch.compiler.is_compiling()
+        or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    found: torch.Generator = torch.get_device_module(device).default_generators[device.index or 0]
+    return found
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    """The memory of a contiguous CPU tensor, without NumPy."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def allow_foreach(cls: type) -> None:
@@ -130,6 +197,12 @@ def backward_id() -> int:
 
 def current_node() -> Any:
     return _C._current_autograd_node()
+
+
+def is_accumulating_into(tensor: Tensor) -> bool:
+    """Whether autograd is now adding to a leaf's gradient, and `tensor` is that gradient."""
+    leaf = getattr(current_node(), "variable", None)
+    return isinstance(leaf, Tensor) and leaf.grad is tensor
 
 
 def after_backward(callback: Callable[[], None]) -> None:

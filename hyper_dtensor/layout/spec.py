@@ -63,6 +63,14 @@ class Spec:
     def with_strides(self, strides: Sequence[int]) -> Spec:
         return Spec(self.mesh, self.dims, self.partial, tuple(strides), self.dtype)
 
+    def with_dtype(self, dtype: torch.dtype) -> Spec:
+        return Spec(self.mesh, self.dims, self.partial, self.strides, dtype)
+
+    @property
+    def reduced(self) -> Spec:
+        """The same shards with no reduction pending."""
+        return self.placed(self.dims) if self.partial else self
+
     def dense(self) -> Spec:
         """The spec of a copy: the same dim order, with no gaps and no overlap."""
         return self if self.is_dense else self.with_strides(dense_strides(self.shape, self.order))
@@ -115,6 +123,17 @@ class Spec:
         )
 
     @cached_property
+    def overlaps(self) -> bool:
+        """Whether different positions may share memory, other than by expansion."""
+        reach = 0
+        for d in reversed(self.order):
+            if self.shape[d] > 1 and self.strides[d]:
+                if self.strides[d] <= reach:
+                    return True
+                reach += (self.shape[d] - 1) * self.strides[d]
+        return False
+
+    @cached_property
     def largest_nbytes(self) -> int:
         """The size of the largest shard."""
         return self.dtype.itemsize * math.prod(f.largest for dim in self.dims for f in dim)
@@ -122,6 +141,10 @@ class Spec:
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
         return tuple(local_size(dim, self.mesh.coordinate) for dim in self.dims)
+
+    @cached_property
+    def local_numel(self) -> int:
+        return math.prod(self.local_shape)
 
     @cached_property
     def local_strides(self) -> tuple[int, ...]:

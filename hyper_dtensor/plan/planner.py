@@ -58,8 +58,21 @@ class Plan:
             step.communicates for steps in (*self.inward, *self.outward.values()) for step in steps
         )
 
+    @cached_property
+    def is_fallback(self) -> bool:
+        """Whether shards are gathered for want of a rule. A Python value needs them anyway."""
+        specs = [operand.spec for operand in self.call.operands]
+        gathers = any(spec.numel and spec.is_split(*range(spec.ndim)) for spec in specs)
+        return (
+            self.outputs is None
+            and gathers
+            and not self.call.schema.has_tag("data_dependent_output")
+        )
+
 
 def plan(call: Call) -> Plan | Composite:
+    if any(call.operands[i].spec.expanded_dims for i in _written(call)):
+        return replicated(call)  # most kernels refuse this, but not for an empty shard
     try:
         decision = _decide(call)
         if decision is None:

@@ -61,6 +61,14 @@ class Call:
     def first(self) -> Spec:
         return self.operands[0].spec
 
+    @property
+    def written(self) -> list[int]:
+        """The operands that the op writes. Running statistics are only read outside training."""
+        names = self.schema.written
+        if self.arguments.get("training") is False:
+            names -= {"running_mean", "running_var"}
+        return [i for i, operand in enumerate(self.operands) if operand.name in names]
+
     def dims(self, name: str, ndim: int) -> list[int]:
         """The dims that an argument names, from 0. None, `[]` and no such argument mean all."""
         value = self.get(name)

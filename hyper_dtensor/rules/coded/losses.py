@@ -1,0 +1,129 @@
+"""Losses. Each is computed per element where the inputs lie, and only then reduced."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.rules.binding import signature
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.coded.indexing import locate
+from hyper_dtensor.rules.decision import Composite, Decision, Here, Signature
+from hyper_dtensor.rules.registry import rule
+from hyper_dtensor.rules.schema import Schema
+from hyper_dtensor.rules.shards import with_whole
+
+NONE, MEAN, SUM = range(3)  # the values of `reduction`
+
+_ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss")
+_ROWS = {
+    **dict.fromkeys(_ELEMENTWISE, "each * -> *"),
+    "binary_cross_entropy": "each * -> *",
+    "binary_cross_entropy_with_logits": "each * -> *",
+    "multi_margin_loss": "* _, *, _ -> *",
+    "multilabel_margin_loss_forward": "* _, * _ -> *, * _",
+}
+_BACKWARD_ROWS = {
+    **{f"{name}_backward": "each * -> *" for name in (*_ELEMENTWISE, "binary_cross_entropy")},
+    "multi_margin_loss_backward": "*, * _, *, _ -> * _",
+    "multilabel_margin_loss_backward": "*, * _, * _, * _ -> * _",
+}
+
+
+def _again(schema: Schema, named: dict[str, Any], **changed: Any) -> Any:
+    args, kwargs = schema.unbind(named | changed)
+    return schema.op(*args, **kwargs)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    """The dtype to add up in. In half precision a total overflows long before its mean does."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+@rule(*_ROWS)
+def loss(call: Call) -> Decision | None:
+    if call["reduction"] == NONE or call.is_replicated:
+        return signature(call, _ROWS[call.schema.packet])
+    schema = call.schema
+
+    def reduced(*args: Any, **kwargs: Any) -> Any:
+        named = schema.bind(args, kwargs)
+        found = _again(schema, named, reduction=NONE)
+        each, *others = found if isinstance(found, tuple) else (found,)
+        total = each.mean() if named["reduction"] == MEAN else each.sum()
+        return (total, *others) if others else total
+
+    return Composite(reduced)
+
+
+@rule(*_BACKWARD_ROWS)
+def loss_backward(call: Call) -> Decision | None:
+    schema, text = call.schema, _BACKWARD_ROWS[call.schema.packet]
+    if call["reduction"] != MEAN or call.is_replicated:
+        return signature(call, text)
+    count = math.prod(call["self"].shape[:-1]) if text.endswith("_") else call["self"].numel
+
+    def of_sum(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return _again(schema, schema.bind((grad / count, *args), kwargs), reduction=SUM)
+
+    return Composite(of_sum)
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(call: Call) -> Decision | None:
+    if call["self"].ndim == 1 or call.is_replicated:
+        return signature(call, "each ... -> each ...")
+    if call["reduction"] == MEAN:
+        return Composite(functools.partial(_nll_mean, call.schema))
+    if call["reduction"] == SUM:
+        return _by_class(signature(call, "n c *, n *, c -> (), ()", sum="n c *"))
+    # Without a reduction, the total weight is zero: the same on every rank, and also their sum.
+    return _by_class(signature(call, "n c *, n *, c -> n *, ()", sum="c", same="n *"))
+
+
+def _nll_mean(
+    schema: Schema, x: Tensor, target: Tensor, weight: Tensor | None, _: int, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    """The total loss over the total weight. One collective carries both."""
+    losses = schema.op(x, target, weight, NONE, ignore_index)[0]
+    counted = target != ignore_index
+    if weight is not None:
+        counted = torch.where(counted, weight[target.long() * counted], 0)
+    totals = [losses.sum(dtype=_wide(x)), counted.sum(dtype=_wide(x))]
+    total, total_weight = with_whole(torch.stack(totals)).unbind()
+    return total / total_weight, total_weight.clone()
+
+
+@rule("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(call: Call) -> Decision | None:
+    if call["self"].ndim == 1:
+        return signature(call, "each ... -> ...", unread="self")
+    grad = "n *" if call["reduction"] == NONE else "..."
+    total_weight = "..." if call["reduction"] == MEAN else "?"
+    text = f"{grad}, n c *, n *, c, {total_weight} -> n c *"
+    return _by_class(signature(call, text, unread="self"))
+
+
+def _by_class(facts: Signature | None) -> Signature | None:
+    """Let each rank ignore the targets whose class it lacks."""
+
+    def kernel(here: Here) -> Callable[..., Any] | None:
+        schema, x, ignored = here.call.schema, here.spec("self"), here.call["ignore_index"]
+        classes = x.local_shape[1]
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            named = schema.bind(args, kwargs)
+            target = named["target"].long()
+            local = locate(x, 1, target, classes, wraps=False)[0]
+            named["target"] = local.masked_fill_(target == ignored, classes)
+            return _again(schema, named, ignore_index=classes)
+
+        return run if classes < x.shape[1] else None
+
+    return facts and replace(facts, kernel=kernel)

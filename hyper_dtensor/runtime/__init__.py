@@ -1,0 +1,1 @@
+"""`ShardedTensor` and all that runs plans: dispatch, transfers, aliasing, random numbers."""

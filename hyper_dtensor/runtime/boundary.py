@@ -1,0 +1,115 @@
+"""The differentiable ways in and out of a layout: `from_local`, `to_local` and `redistribute`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime import alias, buffers, holder, moves
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watch import Cause
+
+
+class Redistribute(torch.autograd.Function):
+    """A copy in another layout. Its gradient goes back to the first, with no reduction pending."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, spec: Spec, cause: Cause) -> Held:
+        ctx.source = x._spec.reduced if isinstance(x, Held) else None
+        ctx.cause = cause._replace(reason="the gradient goes back to the input's layout")
+        return moves.copy_as(x, spec, cause)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        if ctx.source is None:
+            return full_tensor(grad, ctx.cause), None, None
+        return redistribute(grad, ctx.source, ctx.cause), None, None
+
+
+class ToLocal(torch.autograd.Function):
+    """`grad_spec` says how the ranks' gradients make up the whole one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Held, grad_spec: Spec | None, is_private: bool) -> Tensor:
+        ctx.spec, ctx.grad_spec = x._spec, grad_spec
+        if is_private:
+            return x._local.detach()
+        shard = alias.lend(x)
+        return shard.view_as(shard)  # autograd then refuses a write that it couldn't track
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        spec = ctx.grad_spec or ctx.spec.reduced
+        if isinstance(grad, Held):  # the shard met a sharded tensor, so it counted as replicated
+            grad = full_tensor(grad, Cause("to_local", "a plain tensor's gradient is plain"))
+        if not ctx.grad_spec and (count := _averaged(ctx.spec)) > 1:
+            grad = grad * count
+        return from_local(grad, spec.dense()), None, None
+
+
+class FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spec: Spec) -> Held:
+        ctx.spec = spec
+        x = _adopt(local, spec)
+        if local.grad_fn is not None:
+            alias.borrow(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        cause = Cause("from_local", "the gradient goes back to the shards", is_explicit=True)
+        count = _averaged(ctx.spec)
+        shard = to_local(redistribute(grad, ctx.spec.reduced, cause))
+        return shard / count if count > 1 else shard, None
+
+
+def _averaged(spec: Spec) -> int:
+    """By how much a term's gradient is smaller than the total's."""
+    if others := {op for _, op in spec.partial} - {"sum", "avg"}:
+        raise ShardingError(f'the terms of Partial("{others.pop()}") are not differentiable')
+    return spec.mesh.count(axis for axis, op in spec.partial if op == "avg")
+
+
+def _adopt(local: Tensor, spec: Spec) -> Held:
+    shard = local.detach().resolve_conj().resolve_neg()
+    return holder.new(buffers.packed(shard, spec), spec)
+
+
+def _is_tracked(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def from_local(local: Tensor, spec: Spec) -> Any:
+    return FromLocal.apply(local, spec) if _is_tracked(local) else _adopt(local, spec)
+
+
+def to_local(x: Held, grad_spec: Spec | None = None) -> Tensor:
+    if not _is_tracked(x):
+        return alias.lend(x)
+    shard: Tensor = ToLocal.apply(x, grad_spec, False)
+    return shard
+
+
+def redistribute(x: Tensor, spec: Spec, cause: Cause) -> Any:
+    """`x` itself if it has the layout of `spec`, and otherwise a copy that has."""
+    own = holder.spec_on(spec.mesh, x)
+    if isinstance(x, Held) and (own.mesh, own.dims, own.partial) == (
+        spec.mesh,
+        spec.dims,
+        spec.partial,
+    ):
+        return x
+    goal = Spec(spec.mesh, spec.dims, spec.partial, own.dense().strides, own.dtype)
+    return Redistribute.apply(x, goal, cause) if _is_tracked(x) else moves.copy_as(x, goal, cause)
+
+
+def full_tensor(x: Tensor, cause: Cause, grad_spec: Spec | None = None) -> Tensor:
+    if not isinstance(x, Held) or not _is_tracked(x):
+        return moves.gathered(x, cause)
+    whole: Tensor = ToLocal.apply(Redistribute.apply(x, x._spec.gathered(), cause), grad_spec, True)
+    return whole

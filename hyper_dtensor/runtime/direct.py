@@ -1,0 +1,95 @@
+"""The Python fast path: one closure for a warm plan that moves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.execute import Runner
+
+# Takes the op's arguments, and then the same with shards in place of tensors.
+Direct = Callable[[Sequence[Any], list[Any], dict[str, Any]], Any]
+
+
+def specialize(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Direct | None:
+    """The closure for calls with the same cache key as this one, if the plan is simple enough."""
+    plan, schema = runner.plan, runner.schema
+    specs = plan.outputs
+    if specs is None or not runner.is_regular or plan.is_idle or runner.blanks:
+        return None
+    if any(plan.inward) or plan.outward or any(s.dtype.is_complex for s in plan.inputs):
+        return None
+    call = _caller(runner, len(args), kwargs)
+    if schema.written & {*schema.returned} or not schema.returned:
+        if plan.kernel or schema.returned not in ((), schema.arguments[:1]):
+            return None
+        returns = bool(schema.returned)
+
+        def write(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
+            call(*shards, **kwargs)
+            return args[0] if returns else None
+
+        return write
+    is_list = isinstance(plan.call.results[0], list)
+    if len(schema.returned) > 1 and any(isinstance(r, list) for r in plan.call.results):
+        return None
+    if schema.is_view:
+        if not isinstance(args[0], holder.Held) or len(schema.returned) > 1:
+            return None
+        offsets = [output.offset for output in plan.call.outputs if output]
+        views = list(zip(filter(None, specs), offsets, strict=True))
+        same_dtype = all(spec.dtype == plan.inputs[0].dtype for spec, _ in views)
+        return _viewer(call, views, is_list) if same_dtype else None
+    if len(schema.returned) == 1 and not is_list:
+        return lambda _, shards, kwargs: _wrap(call(*shards, **kwargs), specs[0])
+    collect = list if is_list else tuple
+    return lambda _, shards, kwargs: collect(map(_wrap, call(*shards, **kwargs), specs))
+
+
+def _caller(runner: Runner, count: int, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    """The kernel, given the arguments that the plan rewrites and the defaults that were left out."""
+    plan, schema, kernel = runner.plan, runner.schema, runner.kernel
+    if not plan.kernel and not plan.arguments:
+        return kernel
+    fixed = {**schema.defaults, **plan.arguments}
+    tail = [fixed[name] for name in schema.arguments[count : schema.positional]]
+    patches = [(i, fixed[n]) for i, n in enumerate(schema.arguments[:count]) if n in plan.arguments]
+    keywords = schema.arguments[schema.positional :]
+    extra = {n: fixed[n] for n in keywords if n in plan.arguments or n not in kwargs}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        listed = [*args, *tail]
+        for i, value in patches:
+            listed[i] = value
+        return kernel(*listed, **kwargs | extra)
+
+    return call
+
+
+def _wrap(shard: Tensor | None, spec: Spec | None) -> Tensor | None:
+    if shard is None or spec is None:
+        return shard
+    if shard.stride() != spec.local_strides:
+        shard = buffers.packed(shard, spec)
+    return holder.new(shard, spec)
+
+
+def _viewer(call: Callable[..., Any], views: list[tuple[Spec, int]], is_list: bool) -> Direct:
+    def many(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
+        base, start = args[0], args[0].storage_offset()
+        pairs = zip(call(*shards, **kwargs), views, strict=True)
+        return [holder.view(base, shard, spec, start + offset) for shard, (spec, offset) in pairs]
+
+    if is_list:
+        return many
+    spec, offset = views[0]
+
+    def one(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
+        base = args[0]
+        return holder.view(base, call(*shards, **kwargs), spec, base.storage_offset() + offset)
+
+    return one

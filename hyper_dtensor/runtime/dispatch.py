@@ -1,0 +1,159 @@
+"""The way of an op: `__torch_dispatch__`, the plan cache, and on a miss, the planner."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor._compat import Op
+from hyper_dtensor.plan import planner
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Composite
+from hyper_dtensor.rules.schema import Schema, schema_of
+from hyper_dtensor.runtime import direct, gradients, holder, mixing, native, random, storage
+from hyper_dtensor.runtime.composite import CompositeRunner
+from hyper_dtensor.runtime.execute import Runner
+from hyper_dtensor.runtime.holder import Cell, Held
+from hyper_dtensor.runtime.keys import scan
+
+MAX_PLANS = 8192
+
+Handler = Callable[[Schema, dict[str, Any]], Any]
+
+
+@dataclass(slots=True)
+class _Op:
+    schema: Schema
+    by_type: list[bool]
+    handler: Handler | None  # for ops that are more than a plan; may return NotImplemented
+
+
+@dataclass(slots=True)
+class _Entry:
+    runner: Runner | CompositeRunner
+    direct: direct.Direct | None = None
+    is_new: bool = True
+
+
+_ops: dict[int, _Op] = {}
+_plans: dict[tuple[Any, ...], _Entry] = {}
+_lock = threading.Lock()
+counts = {"python": 0, "planned": 0}
+
+
+def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    counts["python"] += 1
+    known = _ops.get(id(op)) or _describe(op)
+    key, shards, keywords, cells = _read(known, args, kwargs)
+    entry = _plans.get(key)
+    if entry and entry.direct and (not cells or _are_quiet(cells, known.schema)):
+        if native.is_loaded:
+            native.teach(entry.runner, args)
+        return entry.direct(args, shards, keywords)
+    return _carefully(known, args, kwargs or {}, key, cells)
+
+
+def _describe(op: Op) -> _Op:
+    schema = schema_of(op)
+    by_type = [name in schema.by_type for name in schema.arguments]
+    known = _ops[id(op)] = _Op(schema, by_type, storage.handler(schema) or random.handler(schema))
+    return known
+
+
+def _read(
+    known: _Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> tuple[tuple[Any, ...], list[Any], dict[str, Any], list[Any]]:
+    key: list[Any] = [known.schema, torch.get_default_dtype()]
+    cells: list[Any] = []
+    shards = scan(args, known.by_type, key, cells)
+    if not kwargs:
+        return tuple(key), shards, {}, cells
+    key += kwargs
+    values = scan(kwargs.values(), map(known.schema.by_type.__contains__, kwargs), key, cells)
+    return tuple(key), shards, dict(zip(kwargs, values, strict=True)), cells
+
+
+def _are_quiet(cells: list[Cell | Tensor], schema: Schema) -> bool:
+    """Whether the op can run without a look at aliases or at plain tensors' gradients."""
+    for cell in cells:
+        if isinstance(cell, Tensor):
+            gradients.keep_plain(cell)
+        elif cell.gate and not schema.is_view:
+            return False
+    return not schema.written or len(set(map(id, cells))) == len(cells)
+
+
+def _carefully(
+    known: _Op,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    key: tuple[Any, ...],
+    cells: list[Cell | Tensor],
+) -> Any:
+    schema, given = known.schema, args
+    for cell in cells:
+        if isinstance(cell, Tensor):
+            gradients.keep_plain(cell)
+    if known.handler:
+        result = known.handler(schema, schema.bind(args, kwargs))
+        if result is not NotImplemented:
+            return result
+    if not _are_quiet(cells, schema):
+        named = schema.bind(args, kwargs)
+        if (result := mixing.split_linked_targets(schema, named)) is not NotImplemented:
+            return result
+        args, kwargs = schema.unbind(mixing.prepared(schema, named))
+        key = _read(known, args, kwargs)[0]
+    entry = _plans.get(key)
+    if entry is None:
+        named = schema.bind(args, kwargs)
+        tensors = [x for _, _, x in schema.walk(named, Tensor)]
+        if (result := mixing.run_mixed(schema, named, tensors)) is not NotImplemented:
+            return result
+        entry = _remember(key, _Entry(_plan(schema, named, tensors)))
+    runner = entry.runner
+    if isinstance(runner, CompositeRunner):
+        if native.is_loaded:
+            native.teach(runner, given)
+        return runner(args, kwargs)
+    if runner.plan.communicates and gradients.defer(runner, args, kwargs):
+        return args[0]
+    if schema.has_tag("nondeterministic_seeded") and runner.plan.outputs is None:
+        return random.run_replicated(runner, args, kwargs)
+    result = runner(args, kwargs)
+    if entry.is_new and not known.handler:
+        entry.direct, entry.is_new = direct.specialize(runner, args, kwargs), False
+    if native.is_loaded and not known.handler:
+        native.teach(runner, args)
+    return result
+
+
+def _plan(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> Runner | CompositeRunner:
+    counts["planned"] += 1
+    mesh = next(x._spec.mesh for x in tensors if isinstance(x, Held))
+    specs = [holder.spec_on(mesh, x) for x in tensors]
+    call = Call(schema, mesh, schema.replace(named, Tensor, specs))
+    with _compat.no_dispatch_modes():
+        found = planner.plan(call)
+        return CompositeRunner(call, found) if isinstance(found, Composite) else Runner(found)
+
+
+def _remember(key: tuple[Any, ...], entry: _Entry) -> _Entry:
+    """The oldest plan makes room. Planning is pure, so that changes no decision."""
+    with _lock:
+        if len(_plans) >= MAX_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = entry
+    return entry
+
+
+def forget_plans() -> None:
+    with _lock:
+        _plans.clear()
+    native.forget()

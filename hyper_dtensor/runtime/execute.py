@@ -1,0 +1,205 @@
+"""Run a `Plan`: move the operands, call the kernel on the shards, and wrap what it returns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.errors import FallbackWarning, ShardingError
+from hyper_dtensor.layout.spec import Spec, same_strides
+from hyper_dtensor.plan.planner import Plan
+from hyper_dtensor.plan.route import route
+from hyper_dtensor.rules.schema import flatten, unflatten
+from hyper_dtensor.runtime import alias, buffers, holder, moves, transfer, watch
+from hyper_dtensor.runtime.holder import Held
+
+_warned: set[str] = set()
+
+
+class Runner:
+    """Runs any plan. `direct.py` and native replay take over the plans that move nothing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.schema = plan, plan.call.schema
+        self.names = [operand.title for operand in plan.call.operands]
+        self.kernel: Callable[..., Any] = plan.kernel or _compat.raw_call(self.schema.op)
+        # Operands whose values don't matter and whose shards have the wrong shape.
+        self.blanks = [i for i in plan.unread if route(plan.call.operands[i].spec, plan.inputs[i])]
+        self.is_regular = plan.outputs is not None  # results were always as the plan says
+        self.is_fallback = plan.is_fallback
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        plan, schema = self.plan, self.schema
+        named = schema.bind(args, kwargs)
+        tensors = [x for _, _, x in schema.walk(named, Tensor)]
+        op = watch.outer_op(schema.packet)
+        cause = watch.Cause(op, "its operands don't fit", plan=plan)
+        if self.is_fallback:
+            cause = cause._replace(reason=f"{schema.name} has no rule, so it runs replicated")
+        if plan.outward and plan.communicates:
+            inward = list(zip(self.names, plan.inward, strict=True))
+            watch.permit(cause, inward + [(self.names[i], s) for i, s in plan.outward.items()])
+        if any(plan.inward):
+            if schema.is_view:
+                tensors[0] = self._linked_copy(tensors[0], cause)
+                shards = list(map(holder.local_of, tensors))
+            else:
+                shards = moves.fetch(cause, self.names, tensors, plan.inward, plan.written)
+        else:
+            shards = list(map(holder.local_of, tensors))
+        if self.is_fallback:
+            self._report_fallback()
+        for i in self.blanks:
+            shards[i] = buffers.blank(plan.inputs[i], shards[i].device)
+        result = self._compute({**schema.replace(named, Tensor, shards), **plan.arguments}, shards)
+        if plan.written:
+            self._write(result, tensors, shards, cause)
+        return self._wrap(result, named, tensors[0])
+
+    def _linked_copy(self, x: Tensor, cause: watch.Cause) -> Held:
+        assert isinstance(x, Held)
+        alias.settle(x, cause.op)
+        move = transfer.Move(self.names[0], x._local, self.plan.inward[0])
+        return linked_copy(x, transfer.run(cause, [move])[0], self.plan.inputs[0])
+
+    def _report_fallback(self) -> None:
+        for observer in watch.observers():
+            observer.fallback(self.plan.call)
+        if self.schema.name not in _warned:
+            _warned.add(self.schema.name)
+            message = f"{self.schema.name} has no sharding rule for these arguments, so it gathers them and runs replicated"
+            warnings.warn(message, FallbackWarning, stacklevel=5)
+
+    def _compute(self, named: Mapping[str, Any], shards: Sequence[Tensor]) -> Any:
+        if self.plan.is_idle:
+            return self._idle_result(shards[0].device)
+        args, kwargs = self.schema.unbind(named)
+        if not any(shard.is_complex() for shard in shards) and self.plan.outputs is not None:
+            return self.kernel(*args, **kwargs)
+        with _compat.lazy_conjugates():
+            result = self.kernel(*args, **kwargs)
+            if self.schema.is_view or self.schema.written:
+                return result
+            leaves = (
+                t.resolve_conj().resolve_neg() if isinstance(t, Tensor) else t
+                for t in flatten(result)
+            )
+            return unflatten(result, leaves)
+
+    def _idle_result(self, device: torch.device) -> Any:
+        call = self.plan.call
+        leaves = [
+            None if whole is None else buffers.neutral(spec or whole.spec, device)
+            for whole, spec in zip(call.outputs, self.plan.outputs or (), strict=True)
+        ]
+        rest = iter(leaves)
+        results = [
+            [next(rest) for _ in r] if isinstance(r, list) else next(rest) for r in call.results
+        ]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _write(
+        self, result: Any, tensors: list[Tensor], shards: list[Tensor], cause: watch.Cause
+    ) -> None:
+        plan = self.plan
+        if (
+            plan.kernel
+            and not plan.is_idle
+            and self.schema.returned == (plan.call.operands[plan.written[0]].name,)
+        ):
+            if result is not shards[plan.written[0]]:  # a kernel written for the functional form
+                shards[plan.written[0]].copy_(result)
+        back = []
+        for i in plan.written:
+            x = tensors[i]
+            if plan.outputs is None and shards[i].shape != plan.inputs[i].shape:  # a resized out=
+                if isinstance(x, Held):
+                    holder.rebind(x, holder.held_on(plan.call.mesh, shards[i]))
+            elif i in plan.outward:
+                back.append(i)
+        routes = [transfer.Move(self.names[i], shards[i], plan.outward[i]) for i in back]
+        for i, value in zip(back, transfer.run(cause, routes) if back else (), strict=True):
+            target = holder.local_of(tensors[i])
+            buffers.assign(target, value.clone() if _compat.is_alias(value, target) else value)
+        for i in plan.written:
+            alias.wrote(tensors[i], cause.op)
+
+    def _wrap(self, result: Any, named: Mapping[str, Any], first: Tensor) -> Any:
+        returned = self.schema.returned
+        if not returned:
+            return None
+        results = list(result) if len(returned) > 1 else [result]
+        count = 0
+        for r, name in enumerate(returned):
+            leaves = flatten(results[r])
+            if name is None:
+                wrapped = [self._wrap_one(leaf, count + k, first) for k, leaf in enumerate(leaves)]
+                results[r] = unflatten(results[r], iter(wrapped))
+            else:
+                results[r] = named[name]
+            count += len(leaves)
+        return tuple(results) if len(returned) > 1 else results[0]
+
+    def _wrap_one(self, leaf: Any, index: int, first: Tensor) -> Any:
+        plan = self.plan
+        if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_quantized:
+            return leaf
+        if plan.outputs is None:
+            spec = holder.spec_on(plan.call.mesh, leaf)
+            if self.schema.is_view and isinstance(first, Held):
+                return holder.view(first, leaf, spec, int(leaf.storage_offset()))
+            return holder.new(leaf, spec)
+        planned = plan.outputs[index]
+        if planned is None:
+            return leaf
+        if self.schema.is_view:
+            whole = plan.call.outputs[index]
+            assert whole is not None
+            self._check(leaf, planned)
+            if not isinstance(first, Held):
+                return leaf
+            start = int(first.storage_offset()) * first.dtype.itemsize // planned.dtype.itemsize
+            return holder.view(first, leaf, planned, start + whole.offset)
+        if (
+            _is_whole(planned)
+            and all(map(_is_whole, plan.inputs))
+            and not plan.kernel
+            and not _matches(leaf, planned)
+        ):
+            self.is_regular = False  # the real kernel knows better than the meta kernel
+            return holder.held_on(plan.call.mesh, leaf)
+        self._check(leaf, planned)
+        return holder.new(buffers.packed(leaf, planned), planned)
+
+    def _check(self, leaf: Tensor, spec: Spec) -> None:
+        if (leaf.shape, leaf.dtype) != (spec.local_shape, spec.dtype):
+            raise ShardingError(
+                f"the rule of {self.schema.name} is wrong: it promises {spec}, whose shard here is "
+                f"{spec.local_shape}, but the op returned {leaf.dtype} {tuple(leaf.shape)}"
+            )
+
+
+def _is_whole(spec: Spec) -> bool:
+    return not spec.sharded_axes and not spec.partial
+
+
+def _matches(leaf: Tensor, spec: Spec) -> bool:
+    same_type = (leaf.shape, leaf.dtype) == (spec.shape, spec.dtype)
+    return same_type and same_strides(spec.shape, leaf.stride(), spec.strides)
+
+
+def linked_copy(
+    x: Held, shard: Tensor, spec: Spec, flip: Callable[[Tensor], Tensor] | None = None
+) -> Held:
+    """A tensor with `shard` that stays in step with `x`, whose values it holds now."""
+    if _compat.is_alias(shard, x._local):
+        shard = buffers.duplicate(shard)
+    with torch.inference_mode(x.is_inference()):
+        copy = holder.new(shard, spec, int(x.storage_offset()))
+    alias.link(holder.cell_of(copy), x, flip)
+    return copy

@@ -1,0 +1,49 @@
+"""Where a rank's shard lies in the whole tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_dtensor import comm
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout.dim import local_size, local_start, subdivide
+from hyper_dtensor.layout.named import resolve
+
+Shape = tuple[int, ...]
+
+
+def compute_local_shape_and_global_offset(
+    global_shape: Sequence[int], device_mesh: DeviceMesh, placement: Any
+) -> tuple[Shape, Shape]:
+    """This rank's shard: its shape, and the global index of its first element."""
+    mesh = comm.mesh_of(device_mesh)
+    dims, _ = resolve(mesh, placement, _checked(global_shape))
+    shape = tuple(local_size(dim, mesh.coordinate) for dim in dims)
+    return shape, tuple(local_start(dim, mesh.coordinate) for dim in dims)
+
+
+def compute_local_shape_and_global_offset_by_ceil_chunk(
+    global_shape: Sequence[int], shard_dim: int, shard_count: int, shard_rank: int
+) -> tuple[Shape, Shape]:
+    """The same for `torch.chunk`'s geometry. An empty trailing shard's offset is the dim's size."""
+    shape = list(_checked(global_shape))
+    if not -len(shape) <= shard_dim < len(shape):
+        raise ShardingError(f"shard_dim: {shard_dim} is out of range for a {len(shape)}-d tensor")
+    if shard_count < 1:
+        raise ShardingError(f"shard_count must be positive, not {shard_count}")
+    if not 0 <= shard_rank < shard_count:
+        raise ShardingError(f"shard_rank: {shard_rank} is not one of {shard_count} shards")
+    edges = subdivide((0, shape[shard_dim]), shard_count, "ceil")
+    offset = [0] * len(shape)
+    offset[shard_dim] = edges[shard_rank]
+    shape[shard_dim] = edges[shard_rank + 1] - edges[shard_rank]
+    return tuple(shape), tuple(offset)
+
+
+def _checked(shape: Sequence[int]) -> Shape:
+    if not all(isinstance(size, int) and size >= 0 for size in shape):
+        raise ShardingError(f"global_shape: sizes must be integers >= 0, not {tuple(shape)}")
+    return tuple(shape)

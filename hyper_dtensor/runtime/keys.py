@@ -1,0 +1,52 @@
+"""Read a call once: its cache key, its shards, and whether aliasing needs a closer look."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.runtime.holder import Cell, Held
+
+_NUMBERS = frozenset((int, float, bool, complex))
+_CONSTANTS = frozenset(
+    (type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
+
+
+def scan(
+    values: Iterable[Any], by_type: Iterable[bool], key: list[Any], cells: list[Cell | Tensor]
+) -> list[Any]:
+    """`values` with shards in place of tensors. Extends `key`.
+
+    `cells` gets the tensors' cells, and the plain tensors that require a gradient.
+    """
+    shards = []
+    for value, loose in zip(values, by_type, strict=False):
+        kind = type(value)
+        if isinstance(value, Held):
+            key.append(value._spec)
+            if value._cell is not None:
+                cells.append(value._cell)
+            value = value._local
+        elif kind in _NUMBERS:
+            # The second form is `is_ordinary`: all that a rule may know of an arithmetic scalar.
+            key += kind, (value != 0 and value - value == 0) if loose else value
+        elif kind in _CONSTANTS:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key += list, len(value)
+            value = scan(value, (loose,) * len(value), key, cells)
+        elif isinstance(value, Tensor):
+            strides = value.stride() if value.layout is torch.strided else value.layout
+            key += Tensor, value.shape, strides, value.dtype
+            if value.requires_grad:
+                cells.append(value)
+        elif kind is torch.Generator:
+            key.append(kind)
+        else:  # equal to nothing, so the plan is made again
+            key.append(object())
+        shards.append(value)
+    return shards

@@ -1,0 +1,106 @@
+"""Move whole tensors between layouts and meshes, below autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.layout.mesh import Mesh
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import Step, route
+from hyper_dtensor.runtime import alias, buffers, holder, transfer
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.transfer import Move
+from hyper_dtensor.runtime.watch import Cause, permit
+
+
+def current(x: Tensor, op: str) -> Tensor:
+    """`x` up to date and ready to be read: already reduced, if its reduction is remembered."""
+    alias.settle(x, op)
+    return alias.reduced(x) if isinstance(x, Held) else x
+
+
+def fetch(
+    cause: Cause,
+    names: Sequence[str],
+    tensors: Sequence[Tensor],
+    routes: Sequence[Sequence[Step]],
+    written: Collection[int] = (),
+) -> list[Tensor]:
+    """The shards of settled tensors after their routes. Reductions on the way are remembered."""
+    moves = list(map(Move, names, map(holder.local_of, tensors), routes))
+    reducing: dict[int, list[int]] = {}  # a tensor that is passed twice is reduced once
+    for i, steps in enumerate(routes):
+        if (
+            steps
+            and steps[0].kind == "all_reduce"
+            and not steps[0].dst.partial
+            and i not in written
+        ):
+            reducing.setdefault(id(tensors[i]), []).append(i)
+    if reducing:
+        permit(cause, list(zip(names, routes, strict=True)))
+        firsts = [moves[i]._replace(steps=routes[i][:1]) for i, *_ in reducing.values()]
+        for uses, total in zip(reducing.values(), transfer.run(cause, firsts), strict=True):
+            x = tensors[uses[0]]
+            assert isinstance(x, Held)
+            alias.remember(x, total)
+            for i in uses:
+                moves[i] = Move(names[i], total, routes[i][1:])
+    return transfer.run(cause, moves)
+
+
+def moved(x: Held, spec: Spec, cause: Cause) -> Held:
+    """`x` in another layout on its mesh, to be read only."""
+    alias.settle(x, cause.op)
+    if spec is x._spec:
+        return x
+    x = alias.reduced(x)
+    steps = route(x._spec, spec)
+    (shard,) = fetch(cause, ["tensor"], [x], [steps])
+    if any(step.kind not in ("slice", "expand") for step in steps[-1:]) and not spec.expanded_dims:
+        spec = spec.dense()
+    return holder.new(shard, spec)
+
+
+def on_mesh(x: Tensor, mesh: Mesh, cause: Cause) -> Held:
+    """`x` as a tensor on `mesh`: an alias if its own mesh is a part of that, or else gathered."""
+    if not isinstance(x, Held) or x._spec.mesh is mesh:
+        return holder.held_on(mesh, x)
+    spec = x._spec
+    if (axes := spec.mesh.axes_within(mesh)) is not None:
+        return holder.view(x, x._local, spec.lifted(mesh, axes), int(x.storage_offset()))
+    return holder.held_on(mesh, moved(x, spec.gathered(), cause)._local)
+
+
+def start_copies(
+    cause: Cause, tensors: Sequence[Tensor], specs: Sequence[Spec]
+) -> Callable[[], list[Held]]:
+    """Start copying tensors, plain or on any mesh, into dense layouts. Call the result to wait."""
+    moves = []
+    for x, spec in zip(tensors, specs, strict=True):
+        x, goal = current(x, cause.op), spec
+        if isinstance(x, Held) and x._spec.mesh is not spec.mesh:
+            if (axes := spec.mesh.axes_within(x._spec.mesh)) is not None:
+                goal = spec.lifted(x._spec.mesh, axes)
+        x = on_mesh(x, goal.mesh, cause)
+        moves.append(Move("tensor", x._local, route(x._spec, goal)))
+    wait = transfer.start(cause, moves)
+
+    def finish() -> list[Held]:
+        found = zip(wait(), specs, moves, strict=True)
+        with _compat.below_autograd():
+            return [holder.new(buffers.owned(t, s, move.shard), s) for t, s, move in found]
+
+    return finish
+
+
+def copy_as(x: Tensor, spec: Spec, cause: Cause) -> Held:
+    return start_copies(cause, [x], [spec.dense()])()[0]
+
+
+def gathered(x: Tensor, cause: Cause) -> Tensor:
+    """The whole value as a plain tensor of its own."""
+    return copy_as(x, x._spec.gathered(), cause)._local if isinstance(x, Held) else x

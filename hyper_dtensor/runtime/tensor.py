@@ -1,0 +1,231 @@
+"""`ShardedTensor`: the class that users see."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_dtensor import _compat, comm
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout.convert import placements_of
+from hyper_dtensor.layout.named import Layout, layout_of, resolve
+from hyper_dtensor.layout.placement import Placement
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime import (
+    alias,
+    assembly,
+    boundary,
+    buffers,
+    gradients,
+    holder,
+    moves,
+    native,
+    pickling,
+    watch,
+)
+from hyper_dtensor.runtime.dispatch import dispatch
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.strict import is_strict
+
+_FIELDS = ("_local", "_spec", "_cell")
+
+
+class ShardedTensor(Held):
+    """A tensor that is spread over a device mesh and acts as it would on one device.
+
+    Make one with `distribute_tensor`, a factory such as `hd.zeros`, or `from_local`.
+    """
+
+    __torch_function__ = _compat.disabled_torch_function
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
+        raise TypeError("make a ShardedTensor with distribute_tensor or ShardedTensor.from_local")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(op, args, kwargs)
+
+    # Layout
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return comm.device_mesh_of(self._spec.mesh)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One per mesh axis."""
+        return placements_of(self._spec)
+
+    @property
+    def sharding(self) -> Layout:
+        return layout_of(self._spec)
+
+    @staticmethod
+    def from_local(
+        local: Tensor,
+        mesh: DeviceMesh,
+        placements: Any = None,
+        *,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+        run_check: bool = True,
+    ) -> ShardedTensor:
+        """The tensor whose shard on this rank is `local`. Shares its memory, unless that has gaps.
+
+        The ranks exchange sizes, so ragged shards work and mismatched ones raise. With
+        `run_check=False` nothing is exchanged, and shards are even unless `shape` is given.
+        """
+        if (
+            not isinstance(local, Tensor)
+            or isinstance(local, Held)
+            or local.layout != torch.strided
+        ):
+            raise TypeError(f"from_local: local must be a plain tensor, not {type(local).__name__}")
+        home = comm.mesh_of(mesh)
+        native.prepare()
+        if not local.is_meta and local.device.type != home.device:
+            local = local.to(comm.device_of(home))
+        spec = assembly.spec_of_shards(local, home, placements, shape, stride, run_check)
+        result: ShardedTensor = boundary.from_local(local, spec)
+        return result
+
+    def to_local(self, grad_placements: Any = None) -> Tensor:
+        """This rank's shard. `grad_placements` says how the ranks' gradients for it combine."""
+        return boundary.to_local(self, self._gradient_spec(self._spec, grad_placements))
+
+    def full_tensor(self, grad_placements: Any = None) -> Tensor:
+        """The whole value as a new plain tensor. Every rank must call this."""
+        cause = watch.Cause("full_tensor", "the whole tensor was asked for", is_explicit=True)
+        grad_spec = self._gradient_spec(self._spec.gathered(), grad_placements)
+        return boundary.full_tensor(self, cause, grad_spec)
+
+    def _gradient_spec(self, spec: Spec, placements: Any) -> Spec | None:
+        if placements is None:
+            return None
+        dims, partial = resolve(spec.mesh, placements, spec.shape)
+        found = spec.placed(dims, partial)
+        if found.sharded_axes != spec.sharded_axes:
+            raise ShardingError(f"grad_placements: {placements} must split what {spec} splits")
+        return spec.placed(spec.dims, partial)
+
+    def redistribute(self, mesh: DeviceMesh | None = None, placements: Any = None) -> ShardedTensor:
+        """A copy in another layout, or this tensor if it has that layout already."""
+        home = self._spec.mesh if mesh is None else comm.mesh_of(mesh)
+        dims, partial = resolve(home, placements, self.shape)
+        spec = Spec(home, dims, partial, self._spec.strides, self.dtype)
+        cause = watch.Cause("redistribute", "another layout was asked for", is_explicit=True)
+        result: ShardedTensor = boundary.redistribute(self, spec, cause)
+        return result
+
+    # For composites: see rules/shards.py.
+
+    def _moved(self, spec: Spec) -> Held:
+        return moves.moved(self, spec, watch.Cause(watch.outer_op("an op"), "its rule needs it"))
+
+    def _assembled(self, shard: Tensor, spec: Spec) -> Held:
+        return holder.new(buffers.packed(shard, spec), spec.dense())
+
+    # Autograd
+
+    def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor:
+        super().requires_grad_(requires_grad)
+        gradients.watch_leaf(self)
+        return self
+
+    def _set_requires_grad(self, value: bool) -> None:
+        _compat.tensor_base.requires_grad.__set__(self, value)
+        gradients.watch_leaf(self)
+
+    def _set_data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"data must be a tensor, not {type(value).__name__}")
+        holder.rebind(self, self._as_data(value))
+
+    requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)  # type: ignore[assignment]
+    data = property(_compat.tensor_base.data.__get__, _set_data)  # type: ignore[assignment]
+
+    def _as_data(self, value: Tensor) -> Held:
+        """A plain tensor of our shape takes our layout, so that a parameter stays sharded."""
+        spec = holder.spec_on(self._spec.mesh, value)
+        if isinstance(value, Held) or value.shape != self.shape or self._spec.is_replicated:
+            return holder.held_on(spec.mesh, value if isinstance(value, Held) else value.detach())
+        return moves.copy_as(value, spec.placed(self._spec.dims), watch.Cause("data", "it is set"))
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Also finishes a scalar's reduction, so that one rank alone may read it afterwards."""
+        super().backward(*args, **kwargs)
+        if self.numel() == 1 and self._spec.partial and not is_strict():
+            cause = watch.Cause("backward", "the loss is reduced, so that any rank can read it")
+            moves.moved(self, self._spec.reduced, cause)
+
+    # Python values
+
+    def _value(self, op: str) -> Tensor:
+        cause = watch.Cause(op, "it needs the whole value")
+        return moves.moved(self, self._spec.gathered(), cause)._local
+
+    def tolist(self) -> Any:
+        return self._value("tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The whole value. Read-only, since a write couldn't reach the shards."""
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError("numpy() needs a tensor that requires no gradient: detach() first")
+        array = self._value("numpy").detach().clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __format__(self, format_spec: str) -> str:
+        if self.ndim == 0 and not self.is_meta:
+            return format(self.item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Never communicates, so it shows this rank's shard."""
+        shown = alias.known_total(self)
+        if shown._spec.partial:
+            title = "term"
+        else:
+            title = "value" if shown._spec.is_replicated else "shard"
+        if alias.is_outdated(self):
+            title = f"outdated {title}"
+        head = f"ShardedTensor({self._spec}, {title}="
+        with _compat.no_dispatch_modes():
+            body = repr(shown._local.detach()).replace("\n", "\n" + " " * len(head))
+        if self.grad_fn is not None:
+            body += f", grad_fn=<{type(self.grad_fn).__name__}>"
+        elif self.requires_grad:
+            body += ", requires_grad=True"
+        return f"{head}{body})"
+
+    # Copies
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
+        if not self.is_leaf:
+            raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
+        alias.settle(self, "deepcopy")
+        spec = self._spec.dense()
+        result: Any = holder.new(buffers.copied(self._local, spec), spec)
+        memo[id(self)] = result.requires_grad_(self.requires_grad)
+        if self.grad is not None and not isinstance(self, torch.nn.Parameter):
+            result.grad = copy.deepcopy(self.grad, memo)
+        attributes = {name: value for name, value in vars(self).items() if name not in _FIELDS}
+        vars(result).update(copy.deepcopy(attributes, memo))
+        return result  # type: ignore[no-any-return]
+
+    def __copy__(self) -> Tensor:
+        result = self.data.requires_grad_(self.requires_grad)
+        vars(result).update({k: v for k, v in vars(self).items() if k not in _FIELDS})
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pickling.reduce(self)
+
+
+Held.concrete = ShardedTensor
+_compat.allow_foreach(ShardedTensor)

@@ -1,0 +1,127 @@
+"""Take shards along their routes. Steps that can share a collective do."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.plan.route import Step
+from hyper_dtensor.runtime import buffers, exchange, watch
+from hyper_dtensor.runtime.pieces import Piece
+
+
+class Move(NamedTuple):
+    name: str
+    shard: Tensor
+    steps: Sequence[Step]
+
+
+def run(cause: watch.Cause, moves: Sequence[Move]) -> list[Tensor]:
+    """The shards after their steps. They may be views of the old ones, which are never written."""
+    return start(cause, moves)()
+
+
+def start(cause: watch.Cause, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
+    """Like `run`, but return once the last collectives have started. Call the result to wait."""
+    if any(step.communicates for move in moves for step in move.steps):
+        watch.permit(cause, [(move.name, move.steps) for move in moves])
+    journey = _Journey(cause, moves)
+    journey.advance()
+    while any(step.communicates for steps in journey.left for step in steps):
+        journey.advance()
+    return journey.finish
+
+
+class _Journey:
+    def __init__(self, cause: watch.Cause, moves: Sequence[Move]) -> None:
+        self.cause, self.names = cause, [move.name for move in moves]
+        self.shards = [move.shard for move in moves]
+        self.left = [list(move.steps) for move in moves]
+        self.flying: list[tuple[list[int], Callable[[], list[Tensor]]]] = []
+
+    def advance(self) -> None:
+        """Land what is in flight, and take each shard up to the start of its next collective."""
+        with _compat.below_autograd():
+            while self.flying:
+                members, wait = self.flying.pop(0)
+                for i, shard in zip(members, wait(), strict=True):
+                    self.shards[i] = shard
+            fused: dict[Hashable, list[int]] = {}
+            for i, steps in enumerate(self.left):
+                while steps and not steps[0].communicates:
+                    self.shards[i] = local_step(steps.pop(0), self.shards[i])
+                if steps:
+                    fused.setdefault(exchange.fusion_key(steps[0], self.shards[i]), []).append(i)
+            for members in fused.values():
+                self._launch(members)
+
+    def _launch(self, members: list[int]) -> None:
+        steps = [self.left[i].pop(0) for i in members]
+        named = [(self.names[i], step) for i, step in zip(members, steps, strict=True)]
+        for observer in watch.observers():
+            observer.collective(self.cause, named)
+        shards = [self.shards[i] for i in members]
+        self.flying.append((members, exchange.start(steps, shards, self.cause.op)))
+
+    def finish(self) -> list[Tensor]:
+        if self.flying:
+            self.advance()
+        return self.shards
+
+
+def local_step(step: Step, shard: Tensor) -> Tensor:
+    match step.kind:
+        case "slice":
+            return _slice(step, shard)
+        case "spread":
+            return _spread(step, shard)
+        case "compact":
+            return shard[tuple(map(slice, step.dst.local_shape))]
+        case "expand":
+            return shard.expand(step.dst.local_shape)
+    return buffers.blank(step.dst, shard.device)
+
+
+@functools.lru_cache(2048)
+def overlap(step: Step) -> tuple[Piece, Piece]:
+    """What this rank holds both before and after a local step, as a part of either shard."""
+    here = step.src.mesh.coordinate
+    return Piece(step.src, here, step.dst, here), Piece(step.dst, here, step.src, here)
+
+
+def _slice(step: Step, shard: Tensor) -> Tensor:
+    dst = step.dst
+    if dst.local_numel == 0:
+        return buffers.blank(dst, shard.device)
+    kept = overlap(step)[0].read(shard).reshape([dst.local_shape[d] for d in dst.order])
+    return kept.permute([dst.order.index(d) for d in range(dst.ndim)])
+
+
+def contributes(step: Step) -> bool:
+    """Whether this rank's shard becomes a term. Of equal shards, a sum takes the first."""
+    src = step.src
+    return not any(
+        src.mesh.coordinate[axis]
+        for axis, op in step.dst.partial
+        if op in ("sum", "product")
+        and axis not in src.sharded_axes
+        and (axis, op) not in src.partial
+    )
+
+
+def _spread(step: Step, shard: Tensor) -> Tensor:
+    src, dst = step.src, step.dst
+    if not contributes(step):
+        return buffers.neutral(dst, shard.device)
+    if src.dims == dst.dims:
+        return shard
+    term = buffers.neutral(dst, shard.device)
+    old, new = overlap(step)
+    if old.numel:
+        new.write(term, old.read(shard))
+    averaged = [axis for axis, op in dst.partial if op == "avg" and axis in src.sharded_axes]
+    return term.mul_(src.mesh.count(averaged)) if averaged else term

@@ -1,0 +1,60 @@
+# Attention splits over batch and heads. `h` counts key heads, each with its group of query heads.
+# A split sequence is in rules/coded/attention.py. With dropout a kernel's mask depends on the shape
+# that it sees, so those calls run replicated.
+
+- ops: _scaled_dot_product_flash_attention_for_cpu
+  rule: b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _ -> b (h _) _ _, b (h _) _
+  when: &exact {dropout_p: 0.0}
+  examples:
+    - f32[2, 4, 5, 8], f32[2, 4, 6, 8], f32[2, 4, 6, 8], attn_mask=f32[5, 6]
+    - f32[4, 4, 5, 8], f32[4, 2, 5, 8], f32[4, 2, 5, 8], 0.0, True
+    - f32[2, 4, 5, 8], f32[2, 2, 6, 8], f32[2, 2, 6, 8], attn_mask=f32[1, 4, 5, 6]
+
+- ops: _scaled_dot_product_flash_attention_for_cpu_backward
+  rule: >-
+    b (h _) _ _, b (h _) _ _, b h _ _, b h _ _, b (h _) _ _, b (h _) _, ~b (h _) _ _
+    -> b (h _) _ _, b h _ _, b h _ _
+  when: *exact
+  example: >-
+    f32[2, 4, 5, 8], f32[2, 4, 5, 8], f32[2, 2, 6, 8], f32[2, 2, 6, 8], f32[2, 4, 5, 8],
+    f32[2, 4, 5] + 4, 0.0, False, attn_mask=f32[2, 1, 5, 6]
+
+- ops: _scaled_dot_product_flash_attention
+  rule: b (h _) _ _, b h _ _, b h _ _ -> b (h _) _ _, b (h _) _, ?, ?, ?, ?, ?, ?, ?
+  when: &plain {dropout_p: 0.0, return_debug_mask: false}
+
+- ops: _scaled_dot_product_flash_attention_backward
+  rule: >-
+    b (h _) _ _, b (h _) _ _, b h _ _, b h _ _, b (h _) _ _, b (h _) _, ?, ?, ?, ?
+    -> b (h _) _ _, b h _ _, b h _ _
+  when: *exact
+
+- ops: _scaled_dot_product_efficient_attention
+  rule: b h _ _, b h _ _, b h _ _, ~b h _ _ -> b h _ _, b h _, ?, ?
+  when: *exact
+
+- ops: _scaled_dot_product_efficient_attention_backward
+  rule: >-
+    b h _ _, b h _ _, b h _ _, b h _ _, ~b h _ _, b h _ _, b h _, ?, ?
+    -> b h _ _, b h _ _, b h _ _, ~b h _ _
+  sum: b h
+  when: *exact
+
+- ops: _scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable
+  rule: >-
+    b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _
+    -> b (h _) _ _, b (h _) ..., ?, ?, ?, ?, ?, ?, ?
+  when: *plain
+
+- ops: _scaled_dot_product_cudnn_attention_backward
+  rule: >-
+    b (h _) _ _, b (h _) _ _, b h _ _, b h _ _, b (h _) _ _, b (h _) ..., ?, ?, ~b (h _) _ _, ?, ?
+    -> b (h _) _ _, b h _ _, b h _ _
+  when: *exact
+
+- ops: _scaled_dot_product_fused_attention_overrideable_backward
+  rule: >-
+    b (h _) _ _, b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _, b (h _) _ _, b (h _) ..., ?, ?, ?, ?
+    -> b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _
+  sum: b h
+  when: *exact
