@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from datetime import timedelta
@@ -36,19 +37,18 @@ def backends_by_device(group: Any) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
-def group_timeout(group: Any, device: str) -> timedelta | None:
-    """The group's timeout, or None if its backend doesn't tell."""
-    try:
-        return group._get_backend(torch.device(device)).options._timeout
-    except (AttributeError, RuntimeError):
-        return None
+def group_timeout(group: Any) -> timedelta | None:
+    """The group's timeout, or None if no backend of it tells."""
+    for device in backends_by_device(group):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(torch.device(device)).options._timeout
+    return None
 
 
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
-    if hasattr(group, "set_timeout"):
+    """Does nothing on a backend that can't change it, whose groups keep torch's default."""
+    with contextlib.suppress(RuntimeError):
         group.set_timeout(timeout)
-    else:
-        _c10d._set_pg_timeout(timeout, group)
 
 
 def digest(value: object) -> str:

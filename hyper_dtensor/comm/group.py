@@ -160,7 +160,7 @@ class Group:
         collective = Collective(kind, label, output, flat, argument)
         if not profiling():
             return Pending(output, self._link, self._link.start(collective, self._where))
-        with torch.profiler.record_function(f"hyper_dtensor::{kind} over {self._where}: {label}"):
+        with torch.profiler.record_function(f"hyper_dtensor::{collective.describe(self._where)}"):
             return Pending(output, self._link, self._link.start(collective, self._where))
 
 

@@ -67,6 +67,12 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
     return mesh
 
 
+def known_meshes() -> list[Mesh]:
+    """The meshes that this rank has made or used, oldest first."""
+    started = World.simulated or torch.distributed.is_initialized()
+    return list(current_world().meshes.values()) if started else []
+
+
 def _new_mesh(world: World, device_mesh: DeviceMesh) -> Mesh:
     if isinstance(device_mesh, groups.GrouplessMesh) != (world is World.simulated):
         raise ShardingError("device_mesh: a mesh can't cross into or out of simulate()")

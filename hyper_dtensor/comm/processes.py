@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import os
 import threading
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,60 +13,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_dtensor._compat import groups
-from hyper_dtensor.comm.backends import backend_named
-from hyper_dtensor.comm.failure import MissingRankError, missing_ranks
+from hyper_dtensor.comm.attendance import PATIENCE, Attendance, lost_store, until
+from hyper_dtensor.comm.backends import FAKE, backend_named
+from hyper_dtensor.comm.exit import drain_at_exit
+from hyper_dtensor.comm.link import ProcessLink
 from hyper_dtensor.comm.source import user_line
-from hyper_dtensor.comm.world import Collective, Link, World
+from hyper_dtensor.comm.watch import Watch
+from hyper_dtensor.comm.world import Link, World
 from hyper_dtensor.errors import ShardingError
 
 DEFAULT_TIMEOUT = timedelta(minutes=5)
 SCRATCH: dict[Any, Any] = {}
-_REDUCE_OPS = {op: getattr(dist.ReduceOp, op.upper()) for op in ("sum", "max", "min", "product")}
-
-
-def _options(kind: Any, **values: Any) -> Any:
-    options = kind()
-    for name, value in {"asyncOp": True, **values}.items():
-        setattr(options, name, value)
-    return options
-
-
-_ALL_REDUCE = {op: _options(dist.AllreduceOptions, reduceOp=r) for op, r in _REDUCE_OPS.items()}
-_SCATTER = {op: _options(dist.ReduceScatterOptions, reduceOp=r) for op, r in _REDUCE_OPS.items()}
-_ALL_GATHER = _options(groups.AllgatherOptions)
-_ALL_TO_ALL = _options(dist.AllToAllOptions)
-
-
-class ProcessLink(Link):
-    """Calls the process group directly: torch.distributed's wrappers only repeat our checks."""
-
-    def __init__(self, world: ProcessWorld, group: Any, device: str) -> None:
-        self.world, self.group = world, group
-        self.ranks = tuple(dist.get_process_group_ranks(group))
-        backends = groups.backends_by_device(group)
-        if device not in backends and not world.fake:
-            raise ShardingError(
-                f"device_mesh: its process group ({dist.get_backend_config(group)}) "
-                f"has no backend for {device} tensors"
-            )
-        self.backend = backend_named("fake" if world.fake else backends[device])
-
-    def start(self, collective: Collective, where: str) -> Any:
-        kind, _, output, source, argument = collective
-        group = self.group
-        if kind == "all_reduce":
-            return group.allreduce([output], _ALL_REDUCE[argument])
-        if kind == "all_gather":
-            return getattr(group, groups.ALL_GATHER)(output, source, _ALL_GATHER)
-        if kind == "all_to_all":
-            send, receive = argument
-            return getattr(group, groups.ALL_TO_ALL)(output, source, receive, send, _ALL_TO_ALL)
-        if kind == "reduce_scatter":
-            return getattr(group, groups.REDUCE_SCATTER)(output, source, _SCATTER[argument])
-        return group.broadcast([output], _options(dist.BroadcastOptions, rootRank=argument))
-
-    def finish(self, handle: Any) -> None:
-        handle.wait()
 
 
 class ProcessWorld(World):
@@ -76,32 +32,60 @@ class ProcessWorld(World):
     def __init__(self, group: Any) -> None:
         super().__init__(group.rank(), group.size(), SCRATCH)
         self.group = group
-        backends = groups.backends_by_device(group)
-        self.fake = "fake" in backends.values()
-        self.store = dist.PrefixStore("hyper_dtensor", groups.default_store())
-        self.timeout = groups.group_timeout(group, next(iter(backends))) or DEFAULT_TIMEOUT
+        self.fake = FAKE.name in groups.backends_by_device(group).values()
+        self.timeout = groups.group_timeout(group) or DEFAULT_TIMEOUT
+        self.watch: Watch | None = None
+        # torchrun's store outlives the ranks that it restarts, and keeps their keys.
+        life = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store = dist.PrefixStore(f"hyper_dtensor/{life}", groups.default_store())
+        self._attendance = Attendance(self._store, self.rank)
+        self._groups = {group}  # those that follow our timeout
         self._made: dict[tuple[tuple[int, ...], str], Any] = {}
-        self._meetings: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._lock = threading.Lock()
+        drain_at_exit()
+
+    def set_timeout(self, timeout: timedelta, more_groups: Sequence[Any] = ()) -> None:
+        self.timeout = timeout
+        self._groups.update(more_groups)
+        for group in () if self.fake else self._groups:
+            groups.set_group_timeout(group, timeout)
 
     def new_mesh(self, device: str, shape: tuple[int, ...], **options: Any) -> DeviceMesh:
-        return init_device_mesh(device, shape, **options)
+        mesh = init_device_mesh(device, shape, **options)
+        if mesh.get_coordinate() is not None and not options.get("backend_override"):
+            self.set_timeout(self.timeout, mesh.get_all_groups())  # torch gives them its default
+        return mesh
 
     def link(self, mesh: DeviceMesh, axes: Sequence[int], ranks: Sequence[int], where: str) -> Link:
         group = mesh.get_group(axes[0])
-        if group.size() != len(ranks):
-            group = self._spanning(tuple(sorted(ranks)), dist.get_backend(group), where)
-        return ProcessLink(self, group, mesh.device_type)
+        name = FAKE.name if self.fake else groups.backends_by_device(group).get(mesh.device_type)
+        if name is None:
+            raise ShardingError(
+                f"device_mesh: its process group ({dist.get_backend_config(group)}) "
+                f"has no backend for {mesh.device_type} tensors"
+            )
+        backend = backend_named(name)
+        watched = not (backend.blocks or self.fake or len(ranks) == 1)
+        with self._lock:
+            if group.size() != len(ranks):
+                group = self._spanning(tuple(sorted(ranks)), dist.get_backend(group), where)
+            if watched and not self.watch:
+                # NCCL can block on the store's one connection while it looks for the others.
+                with contextlib.suppress(RuntimeError):
+                    self._attendance.store = self._store.clone()
+                self.watch = Watch(self._attendance, lambda: self.timeout.total_seconds())
+        return ProcessLink(group, backend, self._attendance, self.watch if watched else None)
 
     def _spanning(self, ranks: tuple[int, ...], backend: str, where: str) -> Any:
         if len(ranks) == self.size and backend == dist.get_backend():
             return self.group
-        with self._lock:
-            if (ranks, backend) not in self._made:
-                # Connecting blocks, and would not say for whom.
-                what = f"the first collective over {where}"
-                self.exchange(ranks, what, b"", None, topic="connect")
-                self._made[ranks, backend] = groups.new_local_group(ranks, backend, self.timeout)
+        if (ranks, backend) not in self._made:
+            # Connecting blocks, and would not say for whom.
+            self.exchange(ranks, f"the first collective over {where}", b"", None, topic="connect")
+            group = self._made[ranks, backend] = groups.new_local_group(
+                ranks, backend, self.timeout
+            )
+            self._groups.add(group)
         return self._made[ranks, backend]
 
     def exchange(
@@ -109,33 +93,35 @@ class ProcessWorld(World):
     ) -> list[bytes]:
         if self.fake:
             return [data] * len(ranks)
-        store, seconds = self.store, self.timeout.total_seconds() if timeout is None else timeout
-        series = groups.digest((topic, sorted(ranks)))
-        prefix = f"{series}/{next(self._meetings[series])}"
-        keys, done = [f"{prefix}/{rank}" for rank in ranks], f"{prefix}/done"
-        store.set(f"{prefix}/{self.rank}", data)  # type: ignore[arg-type]
-        if not _until(lambda: store.check(keys), seconds):
-            missing = [r for r, key in zip(ranks, keys, strict=True) if not store.check([key])]
-            states = dict.fromkeys(missing, "not here")
-            raise MissingRankError(missing_ranks(what, user_line(), states, missing))
+        seconds = self.timeout.total_seconds() if timeout is None else timeout
+        try:
+            return self._exchange(ranks, what, data, seconds, groups.digest((topic, sorted(ranks))))
+        except dist.DistError as cause:
+            raise lost_store(what, user_line()) from cause
+
+    def _exchange(
+        self, ranks: tuple[int, ...], what: str, data: Any, seconds: float, series: str
+    ) -> list[bytes]:
+        store, attendance = self._store, self._attendance
+        number = attendance.count(series)
+        keys, done = [f"{series}/{number}/{rank}" for rank in ranks], f"{series}/{number}/done"
+
+        def all_here() -> bool:
+            return store.check(keys)
+
+        store.set(f"{series}/{number}/{self.rank}", data)
+        if not until(all_here, min(PATIENCE, seconds)):
+            with attendance.waiting(series, number, ranks, what) as turn:
+                if not until(all_here, seconds - PATIENCE) and (error := attendance.error(turn)):
+                    store.add(done, 1)  # a latecomer need not wait for us
+                    raise error
         found = store.multi_get(keys)
         store.add(done, 1)
         # The lowest rank leaves last, because it may be the one that serves the store.
-        if self.rank == min(ranks) and _until(lambda: store.add(done, 0) == len(ranks), seconds):
+        if self.rank == min(ranks) and until(lambda: store.add(done, 0) == len(ranks), seconds):
             for key in (*keys, done):
                 store.delete_key(key)
         return found
-
-
-def _until(ready: Callable[[], bool], seconds: float) -> bool:
-    """Polls, because a store's own wait ignores Ctrl-C and logs noise when it expires."""
-    start = time.monotonic()
-    while not ready():
-        waited = time.monotonic() - start
-        if waited > seconds:
-            return False
-        time.sleep(min(0.05, 5e-5 + waited / 8))
-    return True
 
 
 _world: ProcessWorld | None = None
@@ -144,9 +130,11 @@ _world: ProcessWorld | None = None
 def process_world() -> ProcessWorld:
     global _world
     group = dist.group.WORLD
-    if group is None:
+    if _world and _world.group is not group:
+        if _world.watch:
+            _world.watch.stop()
         _world = None
+    if group is None:
         raise ShardingError("device_mesh: there is no process group. Make a mesh with init_mesh().")
-    if _world is None or _world.group is not group:
-        _world = ProcessWorld(group)
+    _world = _world or ProcessWorld(group)
     return _world

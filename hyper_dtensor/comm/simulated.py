@@ -122,7 +122,7 @@ class _SimulatedLink(Link):
         self.world, self.ranks = world, tuple(sorted(ranks))
 
     def start(self, collective: Collective, where: str) -> Any:
-        call = f"{collective.kind} over {where} ({collective.label})"
+        call = collective.describe(where)
         sent = collective._replace(input=collective.input.detach().clone())
         return self.world.running().post("collective", self.ranks, self.world.rank, call, sent)
 

@@ -17,9 +17,13 @@ _LIBRARIES = (
 )
 
 
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost frame outside this package and torch."""
     frame = frame or sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+    while frame.f_back and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import math
 import os
 import warnings
@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor._compat import groups
 from hyper_dtensor.comm.backends import NATIVE_BACKENDS
-from hyper_dtensor.comm.meshes import current_world
+from hyper_dtensor.comm.exit import own_the_exit
+from hyper_dtensor.comm.meshes import current_world, mesh_of
 from hyper_dtensor.comm.processes import DEFAULT_TIMEOUT, process_world
 from hyper_dtensor.comm.world import World
 from hyper_dtensor.errors import ShardingError
@@ -42,20 +43,16 @@ def init_mesh(
     if World.simulated:
         shape = mesh_shape(axes, World.simulated.size)
         kind = device_kind(device) if device else World.simulated.default_device()
-        return World.simulated.new_mesh(kind, shape, mesh_dim_names=tuple(axes))
+        return _new_mesh(kind, shape, mesh_dim_names=tuple(axes))
     started = dist.is_initialized()
     size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 0))
     shape = mesh_shape(axes, size) if size else _single_rank_shape(axes)
     kind = device_kind(device) if device else _default_device()
     if not started:
         _start(kind, torch.device(device or kind).index, limit or DEFAULT_TIMEOUT)
-    world = process_world()
-    mesh = world.new_mesh(kind, shape, mesh_dim_names=tuple(axes))
-    world.timeout = limit or min(world.timeout, DEFAULT_TIMEOUT) if started else world.timeout
-    for group in () if world.fake else (world.group, *mesh.get_all_groups()):
-        if limit or group is not world.group:  # torch gives an axis its own default, not ours
-            groups.set_group_timeout(group, world.timeout)
-    return mesh
+    if limit:
+        process_world().set_timeout(limit)
+    return _new_mesh(kind, shape, mesh_dim_names=tuple(axes))
 
 
 def init_device_mesh(device_type: str, mesh_shape: tuple[int, ...], **options: Any) -> DeviceMesh:
@@ -68,7 +65,14 @@ def init_device_mesh(device_type: str, mesh_shape: tuple[int, ...], **options: A
         raise MeshSizeError(f"mesh_shape: {tuple(mesh_shape)} doesn't fit a world of {size}")
     if not World.simulated and not dist.is_initialized():
         _start(device_kind(device_type), None, DEFAULT_TIMEOUT)
-    return current_world().new_mesh(device_type, tuple(mesh_shape), **options)
+    return _new_mesh(device_type, tuple(mesh_shape), **options)
+
+
+def _new_mesh(kind: str, shape: tuple[int, ...], **options: Any) -> DeviceMesh:
+    mesh = current_world().new_mesh(kind, shape, **options)
+    with contextlib.suppress(ShardingError):  # torch allows meshes that we refuse when they're used
+        mesh_of(mesh)
+    return mesh
 
 
 class MeshSizeError(ShardingError, RuntimeError):
@@ -162,10 +166,4 @@ def _start(kind: str, index: int | None, timeout: timedelta) -> None:
             backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
         )
     process_world().timeout = timeout
-    atexit.unregister(_stop)
-    atexit.register(_stop)
-
-
-def _stop() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    own_the_exit()

@@ -21,6 +21,9 @@ class Collective(NamedTuple):
     input: Tensor
     argument: Any = None  # the reduce op, the root's index, or all_to_all's (send, receive) sizes
 
+    def describe(self, where: str) -> str:
+        return f"{self.kind} over {where} ({self.label})"
+
 
 class Link(ABC):
     """One rank's connection to some others. `ranks` is in the order of a collective's pieces."""

@@ -1,0 +1,112 @@
+"""Finds out, through the store, which ranks a call is waiting for.
+
+A rank counts its calls per series: one series for each process group, and for each set of ranks
+that meet. It publishes the counts only once it has waited for a while, so a healthy job pays
+nothing. A rank has missed a call if it published a lower count, or none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from hyper_dtensor.comm.failure import MissingRankError, missing_ranks
+from hyper_dtensor.comm.source import user_line
+
+PATIENCE = 0.25  # seconds that a rank waits before it tells the store
+GRACE = 3.0  # seconds for the living to arrive, when a call failed before its time was up
+
+
+class Turn(NamedTuple):
+    """The `number`th call of a series, which all of `ranks` must make."""
+
+    series: str
+    number: int
+    ranks: tuple[int, ...]
+    call: str
+    line: str
+
+
+class Status(NamedTuple):
+    counts: dict[str, int]
+    waiting: Turn | None
+
+
+class Attendance:
+    def __init__(self, store: Any, rank: int) -> None:
+        self.store, self.rank = store, rank
+        self.counts: dict[str, int] = {}
+        self._waiting: Turn | None = None
+
+    def count(self, series: str) -> int:
+        """Note one more call, and return its number."""
+        number = self.counts[series] = self.counts.get(series, 0) + 1
+        return number
+
+    def publish(self) -> None:
+        status = Status(dict(self.counts), self._waiting)
+        with contextlib.suppress(RuntimeError):  # a lost store must not hide the real error
+            self.store.set(f"status/{self.rank}", pickle.dumps(status))
+
+    def status(self, rank: int) -> Status:
+        key = f"status/{rank}"
+        return pickle.loads(self.store.get(key)) if self.store.check([key]) else Status({}, None)
+
+    def missing(self, turn: Turn) -> dict[int, Status]:
+        statuses = {rank: self.status(rank) for rank in turn.ranks if rank != self.rank}
+        return {r: s for r, s in statuses.items() if s.counts.get(turn.series, 0) < turn.number}
+
+    @contextlib.contextmanager
+    def waiting(
+        self, series: str, number: int, ranks: tuple[int, ...], call: str
+    ) -> Iterator[Turn]:
+        """After a failure the status stays, for the ranks that fail later."""
+        self._waiting = turn = Turn(series, number, ranks, call, user_line())
+        self.publish()
+        yield turn
+        self._waiting = None
+        self.publish()
+
+    def error(self, turn: Turn, seconds_left: float = 0) -> MissingRankError | None:
+        """Why `turn` failed, or None if everyone came."""
+        try:
+            until(lambda: not self.missing(turn), min(GRACE, seconds_left))
+            return self._explain(turn)
+        except RuntimeError:
+            return lost_store(turn.call, turn.line)
+
+    def _explain(self, turn: Turn) -> MissingRankError | None:
+        missing = self.missing(turn)
+        states: dict[int, str] = {}
+        queue = list(missing.items())
+        for rank, (_, waiting) in queue:  # which grows: a missing rank may wait for another
+            if rank in states:
+                continue
+            states[rank] = "has died or stalled, or skipped the call"
+            if waiting:
+                states[rank] = f"waiting in {waiting.call} at {waiting.line}"
+                queue += self.missing(waiting).items()
+        if not missing:
+            return None
+        return MissingRankError(missing_ranks(turn.call, turn.line, states, list(missing)))
+
+
+def lost_store(call: str, line: str) -> MissingRankError:
+    return MissingRankError(
+        f"The store stopped answering during {call}\n  at {line}\n"
+        "So rank 0 has ended, or the launcher on its host has."
+    )
+
+
+def until(ready: Callable[[], bool], seconds: float) -> bool:
+    """Polls, because a store's own wait ignores Ctrl-C and logs noise when it expires."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        time.sleep(min(0.05, 5e-5 + waited / 8))
+    return True

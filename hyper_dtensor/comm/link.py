@@ -1,0 +1,100 @@
+"""Starts collectives on a torch process group, and explains the waits that fail."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from hyper_dtensor._compat import groups
+from hyper_dtensor.comm.attendance import PATIENCE, Attendance, Turn
+from hyper_dtensor.comm.backends import Backend
+from hyper_dtensor.comm.exit import abandon
+from hyper_dtensor.comm.source import user_line
+from hyper_dtensor.comm.watch import Watch
+from hyper_dtensor.comm.world import Collective, Link
+
+
+def _options(kind: Any, **values: Any) -> Any:
+    options = kind()
+    for name, value in {"asyncOp": True, **values}.items():
+        setattr(options, name, value)
+    return options
+
+
+_REDUCE_OPS = {op: getattr(dist.ReduceOp, op.upper()) for op in ("sum", "max", "min", "product")}
+_ALL_REDUCE = {op: _options(dist.AllreduceOptions, reduceOp=r) for op, r in _REDUCE_OPS.items()}
+_SCATTER = {op: _options(dist.ReduceScatterOptions, reduceOp=r) for op, r in _REDUCE_OPS.items()}
+_ALL_GATHER = _options(groups.AllgatherOptions)
+_ALL_TO_ALL = _options(dist.AllToAllOptions)
+_SLICE = timedelta(seconds=PATIENCE)
+
+
+class ProcessLink(Link):
+    """Calls the process group directly: torch.distributed's wrappers only repeat our checks."""
+
+    def __init__(
+        self, group: Any, backend: Backend, attendance: Attendance, watch: Watch | None
+    ) -> None:
+        self.group, self.backend = group, backend
+        self.ranks = tuple(dist.get_process_group_ranks(group))
+        self._series = groups.digest((group.group_name, self.ranks))
+        self._attendance, self._watch = attendance, watch
+
+    def start(self, collective: Collective, where: str) -> Any:
+        number, call = self._attendance.count(self._series), collective.describe(where)
+        if self._watch:
+            self._watch.started.append(Turn(self._series, number, self.ranks, call, user_line()))
+        return self._launch(collective), number, call
+
+    def _launch(self, collective: Collective) -> Any:
+        kind, _, output, source, argument = collective
+        group = self.group
+        if kind == "all_reduce":
+            return group.allreduce([output], _ALL_REDUCE[argument])
+        if kind == "all_gather":
+            return getattr(group, groups.ALL_GATHER)(output, source, _ALL_GATHER)
+        if kind == "all_to_all":
+            send, receive = argument
+            return getattr(group, groups.ALL_TO_ALL)(output, source, receive, send, _ALL_TO_ALL)
+        if kind == "reduce_scatter":
+            return getattr(group, groups.REDUCE_SCATTER)(output, source, _SCATTER[argument])
+        return group.broadcast([output], _options(dist.BroadcastOptions, rootRank=argument))
+
+    def finish(self, handle: Any) -> None:
+        work, number, call = handle
+        if not self.backend.blocks:
+            work.wait()  # with a timeout, NCCL would block the host
+            return
+        try:
+            if not _ends_soon(work):
+                self._wait_long(work, number, call)
+        except BaseException:
+            if not work.is_completed():
+                abandon(self.group, work)
+            raise
+
+    def _wait_long(self, work: Any, number: int, call: str) -> None:
+        """In slices, between which Ctrl-C gets through. The backend enforces the timeout."""
+        start = time.monotonic()
+        with self._attendance.waiting(self._series, number, self.ranks, call) as turn:
+            while not work.is_completed():
+                _ends_soon(work)
+            try:
+                work.wait()
+            except RuntimeError as cause:
+                timeout = groups.group_timeout(self.group) or timedelta()
+                left = timeout.total_seconds() - (time.monotonic() - start)
+                failed = RuntimeError(f"{call} failed at {turn.line}: {cause}")
+                raise self._attendance.error(turn, left) or failed from cause
+
+
+def _ends_soon(work: Any) -> bool:
+    """Whether it ends well within one slice of time."""
+    try:
+        work.wait(_SLICE)
+    except RuntimeError:
+        return False
+    return True
