@@ -65,7 +65,7 @@ def norms(call: Call) -> Decision | None:
     return None if call.is_replicated else Composite(_norms)
 
 
-def _norms(tensors: list[Tensor], order: Any, *, dtype: torch.dtype | None = None) -> list[Tensor]:
+def _norms(tensors: list[Tensor], order: Any, dtype: torch.dtype | None) -> list[Tensor]:
     """All the norms with one small collective."""
     if not 0 < order <= torch.inf or any(t.numel() == 0 for t in tensors):
         return [torch.linalg.vector_norm(t, order, dtype=dtype) for t in tensors]
