@@ -52,8 +52,6 @@ def _ragged(mask: Tensor) -> Dim:
 
 def _result(like: Tensor, shard: Tensor, dims: Sequence[Dim], strides: Sequence[int]) -> Tensor:
     spec = Spec(spec_of(like).mesh, tuple(dims), (), tuple(strides), shard.dtype)
-    if shard.stride() != spec.local_strides:
-        shard = shard.new_empty_strided(spec.local_shape, spec.local_strides).copy_(shard)
     return assembled(like, shard, spec)
 
 
@@ -70,7 +68,7 @@ def nonzero(call: Call) -> Decision | None:
         strides = dense_strides((selected[0].size, ndim), (1, 0))  # as torch's kernels give it
         return _result(x, found, [selected, whole(ndim)], strides)
 
-    return None if call.is_replicated else Composite(by_rows, verbatim=True)
+    return None if call.is_replicated else Composite(by_rows)
 
 
 def _masks(call: Call) -> dict[int, Spec]:
@@ -116,7 +114,7 @@ def index(call: Call) -> Decision | None:
         strides = aten.index(blank, [positions] * masked).stride()
         return _result(x, shard_of(local)[shard_of(mask)], dims, strides)
 
-    return Composite(select, verbatim=True)
+    return Composite(select)
 
 
 @rule("index_put", "_index_put_impl")
@@ -165,7 +163,7 @@ def masked_select(call: Call) -> Decision | None:
         return aten.index(x, [mask])
 
     fits = call["mask"].dtype == torch.bool and not call.is_replicated
-    return Composite(select, verbatim=True) if fits else None
+    return Composite(select) if fits else None
 
 
 @rule("masked_scatter")
