@@ -91,7 +91,7 @@
   example: f32[4, 3], f32[4, 1]
 
 - ops: _weight_norm_interface_backward
-  rule: each c ... -> each c ...
+  rule: c ..., c ..., c ..., c ... -> c ..., c ...
   when: {dim: 0}
   example: f32[4, 3], f32[4, 3], f32[4, 1], f32[4, 1].abs() + 1, 0
 

@@ -75,7 +75,7 @@ def bind(row: Row, call: Call) -> Signature | None:
         linear=operands("linear") if is_linear(row, call) else frozenset(),
         once=operands("once"),
         unread=operands("unread"),
-        runs_empty=schema.is_view or row.inputs.repeats or "empty" in row.facts,
+        runs_empty=schema.is_view or row.is_pointwise or "empty" in row.facts,
         rewrite=functools.partial(_rewrite, row, input_labels) if rewrites else None,
     )
 

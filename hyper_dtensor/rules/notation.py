@@ -73,6 +73,10 @@ class Row:
     def listed(self, fact: str) -> tuple[str, ...]:
         return tuple(self.facts.get(fact, ()))
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self.inputs == Side((Pattern((Token("star", "*"),)),), repeats=True)
+
     def misfit(self, schema: Schema) -> str | None:
         """Why the row can't describe this op, or None if it can."""
         if self.inputs.spread(len(schema.tensors)) is None:

@@ -72,7 +72,7 @@ ROWS: list[tuple[tuple[str, ...], str, dict]] = [
     (('native_batch_norm_backward',), '_ c ..., _ c ..., c, c, c, c, c -> _ c ..., c, c', {'when': {'train': True}}),
     (('native_batch_norm_backward',), 'n c *, n c *, c, c, c, c, c -> n c *, c, c', {'when': {'train': False}, 'sum': ('n', '*')}),
     (('_weight_norm_interface',), 'c ..., c ... -> c ..., c ...', {'when': {'dim': 0}}),
-    (('_weight_norm_interface_backward',), 'each c ... -> each c ...', {'when': {'dim': 0}}),
+    (('_weight_norm_interface_backward',), 'c ..., c ..., c ..., c ... -> c ..., c ...', {'when': {'dim': 0}}),
     (('cumsum',), '{dim:_} -> {dim:_}', {'linear': ('self',)}),
     (('cumprod', 'logcumsumexp', '_logcumsumexp', 'cummax', 'cummin', 'sort'), '{dim:_} -> each {dim:_}', {}),
     (('topk',), '{dim:_} -> each {dim:_}', {}),
