@@ -1,0 +1,49 @@
+"""`explain()`: list every collective with its cause and source line."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hyper_dtensor import _compat
+from hyper_dtensor.debug.report import Collective, Fallback, Report
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.runtime import origin, reasons, watch
+
+
+class Recorder(watch.Observer):
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def collective(self, cause: watch.Cause, steps: reasons.Steps) -> None:
+        step, place = steps[0][1], reasons.place(steps)
+        names = tuple(step.src.mesh.names[axis] for axis in step.axes)
+        self.report.add(
+            Collective(
+                kind=step.kind,
+                axis=names[0] if len(names) == 1 else names,
+                nbytes=sum(each.nbytes for _, each in steps),
+                op=cause.op,
+                reason=reasons.reason(cause, steps),
+                source=place.line,
+                module=place.module,
+                call=place.call,
+                is_backward=_compat.backward_id() >= 0,
+                is_explicit=cause.is_explicit,
+            )
+        )
+
+    def fallback(self, call: Call) -> None:
+        operands = ", ".join(f"{each.title} {each.spec}" for each in call.operands)
+        self.report.add(Fallback(call.schema.name, operands, *origin.here()[:2]))
+
+
+@contextlib.contextmanager
+def explain() -> Iterator[Report]:
+    """A context that yields a report of the collectives and fallbacks within it.
+
+    It follows this thread and the backward passes that it starts, and communicates nothing.
+    """
+    report = Report()
+    with watch.observing(Recorder(report)), origin.following():
+        yield report

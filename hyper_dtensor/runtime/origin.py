@@ -1,0 +1,168 @@
+"""Where in the user's program something happens. In backward, that is where its forward happened."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hyper_dtensor import _compat
+from hyper_dtensor._compat import observing
+from hyper_dtensor.comm.source import is_users, user_line
+
+MAX_CALLS = 1 << 18  # the forward calls that are remembered for backward
+_KEY = "hyper_dtensor.trail"
+_module_names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+class Place(NamedTuple):
+    line: str  # file:line
+    module: str = ""  # the innermost one that is running, by its name in the outermost
+    call: str = ""  # the torch function, which may consist of several ops
+
+    def __str__(self) -> str:
+        return f"{self.line}, in {self.module}" if self.module else self.line
+
+
+class Gradient(str):
+    """The name of a leaf's gradient. It knows where the leaf was used, as its reduction is late."""
+
+    place: Place | None = None
+
+
+class _Trail(TorchFunctionMode):
+    """Notes which call made which autograd nodes. Unlike a dispatch mode, it leaves replay on."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.func: Any = None  # the one that is running
+        # The nodes numbered from `ends[i]` up to `ends[i + 1]` were made at `places[i]`.
+        self.ends = [observing.next_node_number()]
+        self.places: list[Place] = []
+        self.leaves: dict[int, tuple[str, Place]] = {}  # by id: weak references would stop a swap
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or threading.get_ident() != self.thread:
+            return func(*args, **kwargs)
+        self.func = func
+        try:
+            result = func(*args, **kwargs)
+            if (end := observing.next_node_number()) != self.ends[-1]:
+                self._note(end, [*args, *kwargs.values()])
+            return result
+        finally:
+            self.func = None
+
+    def _note(self, end: int, args: list[Any]) -> None:
+        if len(self.places) >= MAX_CALLS:
+            del self.places[: MAX_CALLS // 2], self.ends[: MAX_CALLS // 2]
+            self.leaves.clear()
+        modules = _running_modules()
+        place = Place(user_line(), _name_of(modules), function_name(self.func))
+        self.places.append(place)
+        self.ends.append(end)
+        for arg in args:
+            for x in arg if isinstance(arg, (list, tuple)) else (arg,):
+                if isinstance(x, Tensor) and x.requires_grad and x.is_leaf:
+                    self.leaves[id(x)] = _parameter_name(x, modules), place
+
+    def place_of(self, node: Any) -> Place | None:
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            return self.leaves.get(id(leaf), ("", None))[1]
+        index = bisect.bisect_right(self.ends, observing.node_number(node)) - 1
+        return self.places[index] if 0 <= index < len(self.places) else None
+
+
+@contextlib.contextmanager
+def following() -> Iterator[None]:
+    """Remember this thread's forward calls, so that `here` can name them during backward."""
+    if _compat.get_inherited(_KEY):
+        yield
+        return
+    with _Trail() as trail:
+        _compat.set_inherited(_KEY, trail)
+        try:
+            yield
+        finally:
+            _compat.set_inherited(_KEY, None)
+
+
+def here() -> Place:
+    node, trail = _compat.current_node(), _compat.get_inherited(_KEY)
+    if node and trail and not user_frame() and (place := trail.place_of(node)):
+        return place
+    call = function_name(trail.func) if trail and not node else ""
+    return Place(user_line(), _name_of(_running_modules()), call)
+
+
+def function_name(func: Any) -> str:
+    """For example "linear", and "getitem" for `x[...]`."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    return name[2:-2] if name.startswith("__") else name
+
+
+def gradient() -> str:
+    """A name for the gradient that autograd is giving to a leaf."""
+    trail = _compat.get_inherited(_KEY)
+    known = trail and trail.leaves.get(id(getattr(_compat.current_node(), "variable", None)))
+    if not known:
+        return "the gradient"
+    name = Gradient(f"{known[0]}.grad" if known[0] else "the gradient")
+    name.place = known[1]
+    return name
+
+
+def user_frame() -> FrameType | None:
+    """The user's innermost frame. In backward, only a hook or a recomputation has one."""
+    for frame in _frames():
+        if is_users(frame.f_code.co_filename):
+            return frame
+        if observing.starts_backward(frame):
+            break
+    return None
+
+
+def parameter_name(x: Tensor) -> str:
+    """The name of `x` in the outermost running module, if it is the innermost one's parameter."""
+    return _parameter_name(x, _running_modules())
+
+
+def _parameter_name(x: Tensor, modules: list[nn.Module]) -> str:
+    for name, parameter in modules[0].named_parameters() if modules else ():
+        if parameter is x:
+            return f"{_name_of(modules)}.{name}" if len(modules) > 1 else name
+    return ""
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_modules() -> list[nn.Module]:
+    """Innermost first."""
+    return [m for m in map(observing.called_module, _frames()) if m is not None]
+
+
+def _name_of(modules: list[nn.Module]) -> str:
+    if not modules:
+        return ""
+    try:
+        if modules[0] not in _module_names:
+            for name, module in modules[-1].named_modules():
+                _module_names[module] = name or type(module).__name__
+        return _module_names.setdefault(modules[0], type(modules[0]).__name__)
+    except TypeError:  # a module that can't be hashed
+        return type(modules[0]).__name__
