@@ -50,7 +50,7 @@ clean:
 
 $(VENV)/.runtime: pyproject.toml
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q --disable-pip-version-check "torch==$(TORCH)" numpy -e .
+	$(VENV)/bin/python -m pip install -q --disable-pip-version-check "torch==$(TORCH)" -e ".[examples]"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
