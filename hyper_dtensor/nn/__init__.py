@@ -1,0 +1,1 @@
+"""Whole models: plans, fully sharded training, batches, checkpoints and interop."""
