@@ -50,11 +50,13 @@
 - ops: linalg_solve_triangular
   rule: "* _ _, * _ k -> * _ k"
   when: {left: true}
+  probe: kernel
   example: f32[4, 1, 3, 3] + 5, f32[2, 3, 4], upper=True
 
 - ops: linalg_solve_triangular
   rule: "* _ _, * k _ -> * k _"
   when: {left: false}
+  probe: kernel
   example: f32[4, 3, 3] + 5, f32[4, 2, 3], upper=True, left=False
 
 - ops: linalg_lu_solve linalg_ldl_solve
@@ -92,7 +94,7 @@
 
 - ops: _fft_r2c _fft_c2c _fft_c2r
   rule: "{dim:_} -> {dim:_}"
-  probe: device
+  probe: kernel
   examples:
     - f32[4, 6, 2], [1], 0, True
     - c64[4, 6, 2], [1], 1, True

@@ -8,6 +8,7 @@
 
 - ops: _softmax_backward_data _log_softmax_backward_data
   rule: "{dim:_}, {dim:_} -> {dim:_}"
+  probe: kernel
   example: f32[4, 3, 2], f32[4, 3, 2], 1, torch.float32
 
 - ops: native_layer_norm
@@ -21,6 +22,7 @@
     * _[normalized_shape], * _[normalized_shape], * _[normalized_shape], * _[normalized_shape],
     ..., ... -> * _[normalized_shape], ..., ...
   sum: "*"
+  probe: kernel
   examples:
     - f32[4, 2, 5], f32[4, 2, 5], [5], f32[4, 2, 1], f32[4, 2, 1], f32[5], f32[5], [True] * 3
     - f32[4, 5], f32[4, 5], [5], f32[4, 1], f32[4, 1], None, None, [True, False, False]
@@ -52,22 +54,26 @@
 - ops: native_batch_norm
   rule: _ c ..., c, c, c, c -> _ c ..., c, c
   when: {training: true}
+  probe: kernel
   example: f32[3, 4, 2], f32[4], f32[4], f32[4], f32[4].abs(), True, 0.1, 1e-5
 
 - ops: native_batch_norm
   rule: n c *, c, c, c, c -> n c *, c, c
   when: {training: false}
+  probe: kernel
   same: n *
   example: f32[2, 4, 5], f32[4], f32[4], f32[4], f32[4].abs(), False, 0.1, 1e-5
 
 - ops: native_batch_norm_backward
   rule: _ c ..., _ c ..., c, c, c, c, c -> _ c ..., c, c
   when: {train: true}
+  probe: kernel
   example: f32[3, 4, 2], f32[3, 4, 2], f32[4], None, None, f32[4], f32[4], True, 1e-5, [True] * 3
 
 - ops: native_batch_norm_backward
   rule: n c *, n c *, c, c, c, c, c -> n c *, c, c
   when: {train: false}
+  probe: kernel
   sum: n *
   example: >-
     f32[2, 4, 5], f32[2, 4, 5], f32[4], f32[4], f32[4].abs(), f32[0], f32[0], False, 1e-5,

@@ -78,4 +78,5 @@
 
 - ops: glu_backward
   rule: "{dim:_}, {dim:_} -> {dim:_}"
+  probe: kernel
   example: f32[4, 3, 2], f32[4, 6, 2], 1

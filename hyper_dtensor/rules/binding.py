@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.layout.spec import Spec, dense_strides
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Here, Label, Labels, Signature
 from hyper_dtensor.rules.notation import REDUCTIONS, Pattern, Row, Token, parse_row
@@ -37,7 +37,6 @@ def bind(row: Row, call: Call) -> Signature | None:
         return None
     if schema.has_tag("nondeterministic_seeded") and "when" not in row.facts:
         return None  # shards would draw other numbers than one device
-    call.needs_device |= "probe" in row.facts
     results = call.results
     patterns = dict(zip(schema.tensors, row.inputs.spread(len(schema.tensors)) or (), strict=True))
     try:
@@ -66,6 +65,8 @@ def bind(row: Row, call: Call) -> Signature | None:
         return frozenset(i for i, o in enumerate(call.operands) if o.name in row.listed(fact))
 
     input_labels = tuple(map(labels, inputs))
+    if "probe" in row.facts or (row.is_pointwise and _has_mixed_strides(call)):
+        call.correct_strides([[d for d, x in enumerate(each or ()) if x] for each in input_labels])
     rewrites = "size" in row.facts or "count" in row.facts
     return Signature(
         inputs=input_labels,
@@ -78,6 +79,16 @@ def bind(row: Row, call: Call) -> Signature | None:
         runs_empty=schema.is_view or row.is_pointwise or "empty" in row.facts,
         rewrite=functools.partial(_rewrite, row, input_labels) if rewrites else None,
     )
+
+
+def _has_mixed_strides(call: Call) -> bool:
+    """Whether a pointwise kernel has a choice of strides. Its meta kernel may choose others."""
+    schema = call.schema
+    if schema.written or schema.is_view or schema.has_tag("nondeterministic_seeded"):
+        return False
+    specs = [operand.spec for operand in call.operands]
+    is_own = "::" not in schema.packet  # another's kernel might do more than compute
+    return is_own and any(spec.strides != dense_strides(spec.shape) for spec in specs)
 
 
 def is_linear(row: Row, call: Call) -> bool:

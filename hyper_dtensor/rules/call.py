@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hyper_dtensor import _compat
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.layout.spec import Spec, dense_strides, same_strides
+from hyper_dtensor.rules import probe
+from hyper_dtensor.rules.probe import UnknownOutputs
 from hyper_dtensor.rules.schema import Schema, flatten, is_ordinary, unflatten
-
-
-class UnknownOutputs(Exception):
-    """The outputs' shapes depend on values, or the op has no meta kernel."""
 
 
 class Operand(NamedTuple):
@@ -42,8 +37,6 @@ class Call:
     def __init__(self, schema: Schema, mesh: Mesh, arguments: Mapping[str, Any]) -> None:
         self.schema, self.mesh, self.arguments = schema, mesh, arguments
         self.operands = [Operand(*found) for found in schema.walk(arguments, Spec)]
-        # Meta tensors have no device, and a few kernels' dtypes, shapes or strides depend on it.
-        self.needs_device = len(schema.returned) > 1
 
     def __getitem__(self, name: str) -> Any:
         value = self.arguments[name]
@@ -92,11 +85,8 @@ class Call:
         """For each of the op's results an `Output`, a list of them, or None if it is no tensor."""
         if not self.schema.returned:
             return []
-        with _compat.no_dispatch_modes(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the real kernel gives them again
-            result = self._probe()
-        found = [self._describe(leaf) for leaf in flatten(result)]
-        nested = unflatten(result, iter(found))
+        result = probe.blank_results(self.schema, self.arguments, self.mesh.device)
+        nested = unflatten(result, map(self._describe, flatten(result)))
         return list(nested) if len(self.schema.returned) > 1 else [nested]
 
     @cached_property
@@ -109,6 +99,24 @@ class Call:
         assert self.outputs[0] is not None
         return self.outputs[0].spec
 
+    def correct_strides(self, free: Sequence[Collection[int]]) -> None:
+        """Order the outputs' dims as the real kernel does, where the meta kernel doesn't.
+
+        `free` has each operand's dims that can shrink without making the call invalid.
+        """
+        orders = probe.real_orders(self.schema, self.arguments, self.mesh.device, free)
+        outputs = list(self.outputs)
+        for i, (output, order) in enumerate(zip(outputs, orders, strict=False)):
+            if output and order and len(order) == output.spec.ndim:
+                spec, strides = output.spec, dense_strides(output.spec.shape, order)
+                if not same_strides(spec.shape, spec.strides, strides):
+                    outputs[i] = output._replace(spec=spec.with_strides(strides))
+        rest = iter(outputs)
+        self.results = [
+            [next(rest) for _ in r] if isinstance(r, list) else next(rest) for r in self.results
+        ]
+        self.outputs = outputs
+
     def _describe(self, leaf: Any) -> Output | None:
         if not isinstance(leaf, Tensor):
             return None
@@ -116,34 +124,3 @@ class Call:
             raise UnknownOutputs
         spec = Spec.replicated(self.mesh, leaf.shape, leaf.stride(), leaf.dtype)
         return Output(spec, int(leaf.storage_offset()))
-
-    def _probe(self) -> Any:
-        if self.schema.has_tag("data_dependent_output"):
-            raise UnknownOutputs
-        device = self.mesh.device if self.needs_device else "meta"
-        try:
-            with _compat.fake_mode() if self.needs_device else contextlib.nullcontext():
-                return self._run(device, lambda t: t)
-        except Exception:
-            if self.schema.has_tag("dynamic_output_shape") or self.schema.has_tag(
-                "nondeterministic_seeded"
-            ):
-                raise UnknownOutputs from None
-        # Meta kernels can be missing, too strict, or raise another type than the real kernel.
-        try:
-            return self._run(self.mesh.device, Tensor.zero_)
-        except torch.OutOfMemoryError:
-            raise UnknownOutputs from None
-
-    def _run(self, device: str, fill: Callable[[Tensor], Tensor]) -> Any:
-        specs = [operand.spec for operand in self.operands]
-        blanks = [
-            fill(torch.empty_strided(s.shape, s.strides, dtype=s.dtype, device=device))
-            for s in specs
-        ]
-        named = self.schema.replace(self.arguments, Spec, blanks)
-        for name, value in (("device", device), ("generator", None), ("pin_memory", None)):
-            if named.get(name) is not None:
-                named[name] = value
-        args, kwargs = self.schema.unbind(named)
-        return self.schema.op(*args, **kwargs)

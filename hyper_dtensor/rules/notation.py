@@ -15,7 +15,7 @@ REDUCTIONS = ("sum", "max", "min", "product")
 _LETTER_FACTS = (*REDUCTIONS, "same")
 _OPERAND_FACTS = ("linear", "scale", "once", "unread")
 _MAP_FACTS = ("size", "count", "when")
-_WORD_FACTS = {"empty": "run", "probe": "device"}
+_WORD_FACTS = {"empty": "run", "probe": "kernel"}
 FACTS = (*_LETTER_FACTS, *_OPERAND_FACTS, *_MAP_FACTS, *_WORD_FACTS)
 
 _NAME = r"[A-Za-z]\w*"
@@ -123,6 +123,10 @@ def parse_row(text: Any, facts: Mapping[Any, Any]) -> Row:
     reductions = [fact for fact in REDUCTIONS if fact in facts]
     if len(reductions) > 1:
         raise ShardingError(f"reductions {reductions} don't commute, so a row can have only one")
+    if "probe" in facts and ("size" in facts or "count" in facts):
+        raise ShardingError(
+            "'probe' shrinks the tensors alone, so it can't go with 'size' or 'count'"
+        )
     if "once" in facts and reductions != ["sum"]:
         raise ShardingError("'once' needs a 'sum'")
     if "linear" in facts and reductions not in ([], ["sum"]):

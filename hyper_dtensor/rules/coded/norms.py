@@ -174,4 +174,7 @@ _BATCHED = {"native_batch_norm": _batch, "native_batch_norm_backward": _batch_ba
 @rule(*_BATCHED)
 def batch_norm(call: Call) -> Decision | None:
     is_training = call.get("training") or call.get("train")
-    return _if_split(call, _but_channels(call["input"]), _BATCHED) if is_training else None
+    found = _if_split(call, _but_channels(call["input"]), _BATCHED) if is_training else None
+    if found:
+        call.correct_strides([range(operand.spec.ndim) for operand in call.operands])
+    return found

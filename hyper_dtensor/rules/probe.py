@@ -1,0 +1,79 @@
+"""Ask torch what one device would return for a call whose tensors are only specs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.layout.spec import Spec, memory_order
+from hyper_dtensor.rules.schema import Schema, flatten
+
+
+class UnknownOutputs(Exception):
+    """The outputs' shapes depend on values, or the op has no meta kernel."""
+
+
+def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> Any:
+    """The op's results, without their values. Raises what one device raises for a misuse."""
+    if schema.has_tag("data_dependent_output"):
+        raise UnknownOutputs
+    specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
+
+    def blanks(on: str) -> list[Tensor]:
+        return [torch.empty_strided(s.shape, s.strides, dtype=s.dtype, device=on) for s in specs]
+
+    # Meta tensors have no device, and the dtypes and shapes of auxiliary results often depend on it.
+    is_fake = len(schema.returned) > 1
+    with _compat.no_dispatch_modes():
+        try:
+            with _compat.fake_mode() if is_fake else contextlib.nullcontext():
+                return _run(schema, arguments, blanks(device if is_fake else "meta"))
+        except Exception:
+            if any(map(schema.has_tag, ("dynamic_output_shape", "nondeterministic_seeded"))):
+                raise UnknownOutputs from None
+        # Meta kernels can be missing, too strict, or raise another type than the real kernel.
+        try:
+            return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
+        except torch.OutOfMemoryError:
+            raise UnknownOutputs from None
+
+
+def real_orders(
+    schema: Schema, arguments: Mapping[str, Any], device: str, free: Sequence[Collection[int]]
+) -> list[tuple[int, ...] | None]:
+    """The memory order of each output of the real kernel, run with the `free` dims cut to two."""
+    specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
+    try:
+        with _compat.no_dispatch_modes():
+            small = [_miniature(s, dims, device) for s, dims in zip(specs, free, strict=True)]
+            found = flatten(_run(schema, arguments, small))
+    except Exception:  # a misuse, which the call itself will report
+        return []
+    return [memory_order(t.shape, t.stride()) if isinstance(t, Tensor) else None for t in found]
+
+
+def _miniature(spec: Spec, free: Collection[int], device: str) -> Tensor:
+    shape = [min(size, 2) if d in free else size for d, size in enumerate(spec.shape)]
+    strides, step = [0] * spec.ndim, 1
+    for d in sorted(range(spec.ndim), key=lambda d: (spec.strides[d], spec.shape[d])):
+        if spec.strides[d]:
+            strides[d], step = step, step * max(shape[d], 1)
+    return torch.ones(step, dtype=spec.dtype, device=device).as_strided(shape, strides)
+
+
+def _run(schema: Schema, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Any:
+    named = schema.replace(arguments, Spec, tensors)
+    device = tensors[0].device if tensors else "meta"
+    for name, value in (("device", device), ("generator", None), ("pin_memory", None)):
+        if named.get(name) is not None:
+            named[name] = value
+    args, kwargs = schema.unbind(named)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the call itself gives them again
+        return schema.op(*args, **kwargs)
