@@ -1,17 +1,22 @@
 """Real ranks that can't hang a test run, and the comparison with one device. See conftest.py."""
 
 import contextlib
+import functools
+import io
+import marshal
 import math
 import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
+import types
 import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -32,8 +37,43 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1"} | (
 )
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Also sends torch's ops, by name, and keeps a closure's file name for tracebacks."""
+
+    def reducer_override(self, value):
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, torch._ops._OpNamespace):
+            return _op_named, (value.name,)
+        if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return _op_named, (str(value),)
+        return super().reducer_override(value)
+
+
+def _op_named(name):
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def _pickled(value):
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def start_gloo(rank, size, store):
     dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=3), size, rank)
+
+
+def start_accelerator(kind):
+    """A `Pool`'s `start` for real devices. It leaves the choices to `init_mesh`, as a user would."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return functools.partial(_start_accelerator, kind, probe.getsockname()[1])
+
+
+def _start_accelerator(kind, port, rank, size, store):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in (place | address).items()})
+    init_mesh(device=kind)
 
 
 def _serve(rank, size, store, pipe, start, environment):
@@ -55,11 +95,11 @@ def _serve(rank, size, store, pipe, start, environment):
             torch.manual_seed(0)
             with warnings.catch_warnings():
                 warnings.filters[:] = filters
-                reply = cloudpickle.dumps((body(mesh), None, None))
+                reply = _pickled((body(mesh), None, None))
         except BaseException as error:
             trace = traceback.format_exc()
             try:
-                pickle.loads(reply := cloudpickle.dumps((None, error, trace)))
+                pickle.loads(reply := _pickled((None, error, trace)))
             except Exception:
                 reply = pickle.dumps((None, AssertionError(str(error)), trace))
         pipe.send_bytes(reply)
@@ -81,7 +121,7 @@ class Pool:
     def run(self, body, *, timeout=120, **axes):
         axes = axes or {"dp": 2, "tp": 2}
         size = math.prod(axes.values())
-        job = cloudpickle.dumps((body, {**axes, "device": self._device}, warnings.filters))
+        job = _pickled((body, {**axes, "device": self._device}, warnings.filters))
         try:
             pipes = (self._sets.get(size) or self._launch(size))[1]
             for pipe in pipes:
