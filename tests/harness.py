@@ -64,7 +64,7 @@ def start_gloo(rank, size, store):
 
 
 def start_accelerator(kind):
-    """A `Pool`'s `start` for real devices. It leaves the choices to `init_mesh`, as a user would."""
+    """A `Pool`'s `start` for real devices, which leaves the choices to `init_mesh`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return functools.partial(_start_accelerator, kind, probe.getsockname()[1])
 

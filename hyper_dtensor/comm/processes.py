@@ -37,7 +37,7 @@ class ProcessWorld(World):
         self.watch: Watch | None = None
         # torchrun's store outlives the ranks that it restarts, and keeps their keys.
         life = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"hyper_dtensor/{life}", groups.default_store())
+        self._store: Any = dist.PrefixStore(f"hyper_dtensor/{life}", groups.default_store())
         self._attendance = Attendance(self._store, self.rank)
         self._groups = {group}  # those that follow our timeout
         self._made: dict[tuple[tuple[int, ...], str], Any] = {}

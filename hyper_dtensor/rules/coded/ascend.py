@@ -1,0 +1,131 @@
+"""Ops that torch_npu adds, or keeps whole where other devices decompose them.
+
+Rules are filed by name, so they cost nothing where these ops aren't installed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.rules.binding import signature
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Composite, Decision
+from hyper_dtensor.rules.registry import rule
+from hyper_dtensor.rules.shards import moved, shard_of, spec_of
+
+aten = torch.ops.aten
+_MEAN = 1  # a loss's `reduction`
+# By whether each operand is a vector.
+_PRODUCTS = {
+    (False, False): "* m k, * k n -> * m n",
+    (False, True): "* k, k -> *",
+    (True, False): "k, * k n -> * n",
+    (True, True): "k, k -> ()",
+}
+
+
+@rule("matmul")
+def matmul(call: Call) -> Decision | None:
+    if call.mesh.device != "npu":
+        return None
+    return signature(call, _PRODUCTS[call["self"].ndim == 1, call["other"].ndim == 1], sum="k")
+
+
+@rule("matmul_backward")
+def matmul_backward(call: Call) -> Decision | None:
+    """The kernel sums a broadcast batch dim or not, by sizes that sharding changes. So it runs
+    only where nothing depends on that."""
+    left, right = call["self"], call["other"]
+    if all(call["mask"]) and left.ndim >= 2:
+        if right.ndim == 2:
+            return signature(call, "* m n, * m k, k n -> * m k, k n", sum="* m n")
+        if right.ndim == left.ndim and right.shape[:-2] == left.shape[:-2]:
+            return signature(call, "* m n, * m k, * k n -> * m k, * k n", sum="m n")
+    return Composite(_product_gradients, verbatim=True)
+
+
+def _product_gradients(grad: Tensor, x: Tensor, y: Tensor, mask: list[bool]) -> tuple[Any, Any]:
+    left, right = x, y
+    if y.ndim == 1:
+        right, grad = y.unsqueeze(-1), grad.unsqueeze(-1)
+    if x.ndim == 1:
+        left, grad = x.unsqueeze(0), grad.unsqueeze(-2)
+    first = second = None
+    if mask[0]:
+        first = (grad @ right.mT).sum_to_size(left.shape).reshape(x.shape)
+    if mask[1]:
+        if right.ndim == 2:  # one product, not one per batch entry
+            left, grad = left.flatten(0, -2), grad.flatten(0, -2)
+        second = (left.mT @ grad).sum_to_size(right.shape).reshape(y.shape)
+    return first, second
+
+
+@rule("npu::npu_rotary_mul_backward")
+def rotary_backward(call: Call) -> Decision | None:
+    def kernel(grad: Tensor, x: Tensor, r1: Tensor, r2: Tensor, mode: str) -> Any:
+        # It leaves the tables' gradients unwritten unless they require them, which no shard does.
+        tables = (table.detach().requires_grad_() for table in (r1, r2))
+        return call.schema.op(grad, x, *tables, mode)
+
+    found = signature(call, "each * _ -> each * _", sum="*")
+    return found and dataclasses.replace(found, runs_empty=False, kernel=lambda _: kernel)
+
+
+@rule("npu::npu_swiglu", "npu::npu_swiglu_backward")
+def swiglu(call: Call) -> Decision | None:
+    """Along a split dim, such as that of fused gate and up weights, the halves meet in place."""
+    (dim,) = call.dims("dim", call["self"].ndim)
+    if not call["self"].is_split(dim) or call["self"].shape[dim] % 2:
+        return None
+
+    def forward(x: Tensor, _: int) -> Tensor:
+        gate, up = x.unflatten(dim, (2, -1)).unbind(dim)
+        return aten.silu(gate) * up
+
+    def backward(grad: Tensor, x: Tensor, _: int) -> Tensor:
+        gate, up = x.unflatten(dim, (2, -1)).unbind(dim)
+        halves = aten.silu_backward(grad * up, gate), grad * aten.silu(gate)
+        return torch.stack(halves, dim).flatten(dim, dim + 1)
+
+    return Composite(backward if call.schema.packet.endswith("_backward") else forward)
+
+
+@rule("native_dropout_backward", "npu::npu_dropout_backward")
+def dropout_backward(call: Call) -> Decision | None:
+    """The mask has a bit per element of the whole tensor, and only the kernel can read it."""
+    if call.mesh.device != "npu":
+        return None
+    op, is_native = call.schema.op, call.schema.packet == "native_dropout_backward"
+
+    def run(grad: Tensor, mask: Tensor, amount: float) -> Tensor:
+        if mask.dtype == torch.uint8:
+            bits = shard_of(moved(mask, spec_of(mask).gathered()))
+            mask = op(bits.new_ones(grad.shape, dtype=grad.dtype), bits, amount) != 0
+        return grad * mask * (amount if is_native else 1 / (1 - amount) if amount < 1 else 0.0)
+
+    return Composite(run)
+
+
+@rule("npu::repeat_interleave_backward_int")
+def repeat_backward(call: Call) -> Decision:
+    def run(grad: Tensor, x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
+        d = 0 if dim is None else dim % max(x.ndim, 1)
+        size = x.numel() if dim is None or not x.ndim else x.shape[d]
+        return grad.unflatten(d, (size, repeats)).sum(d + 1).reshape(x.shape)
+
+    return Composite(run, verbatim=True)
+
+
+@rule("npu::kl_div_backward")
+def divergence_backward(call: Call) -> Decision:
+    def run(grad: Tensor, x: Tensor, target: Tensor, *_: Any, **__: Any) -> Tensor:
+        slope = -grad * (target.exp() if call["log_target"] else target)
+        shape = torch.broadcast_shapes(x.shape, target.shape)
+        slope = slope / shape.numel() if call["reduction"] == _MEAN else slope
+        return slope.expand(shape).sum_to_size(x.shape).contiguous()
+
+    return Composite(run, verbatim=True)
