@@ -3,6 +3,14 @@
 # ruff: noqa: E501
 # fmt: off
 ROWS: list[tuple[tuple[str, ...], str, dict]] = [
+    (('npu::npu_rms_norm',), '* _, _ -> each * _', {}),
+    (('npu::npu_rms_norm_backward',), '* _, * _, _, * _ -> * _, _', {'sum': ('*',)}),
+    (('npu::npu_rms_norm',), '* _ _, _ _ -> each * _ _', {}),
+    (('npu::npu_rms_norm_backward',), '* _ _, * _ _, _ _, * _ _ -> * _ _, _ _', {'sum': ('*',)}),
+    (('npu::npu_rotary_mul',), '* _, * _, * _, ... -> * _', {}),
+    (('npu::npu_swiglu', 'npu::npu_swiglu_backward'), 'each {dim:_} -> {dim:_}', {}),
+    (('npu::npu_dtype_cast', 'npu::_npu_dtype_cast'), 'each * -> *', {'linear': ('self',)}),
+    (('npu::npu_dtype_cast_backward', 'npu::_npu_dtype_cast_backward'), 'each * -> *', {'linear': ('grad',)}),
     (('_scaled_dot_product_flash_attention_for_cpu',), 'b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _ -> b (h _) _ _, b (h _) _', {'when': {'dropout_p': 0.0}}),
     (('_scaled_dot_product_flash_attention_for_cpu_backward',), 'b (h _) _ _, b (h _) _ _, b h _ _, b h _ _, b (h _) _ _, b (h _) _, ~b (h _) _ _ -> b (h _) _ _, b h _ _, b h _ _', {'when': {'dropout_p': 0.0}}),
     (('_scaled_dot_product_flash_attention',), 'b (h _) _ _, b h _ _, b h _ _ -> b (h _) _ _, b (h _) _, ?, ?, ?, ?, ?, ?, ?', {'when': {'dropout_p': 0.0, 'return_debug_mask': False}}),
