@@ -1,18 +1,21 @@
-"""A sharded tensor for PyTorch: one device's results, plain tensors' speed, no hidden collective."""
+"""A sharded tensor for PyTorch: one device's results, plain speed, no hidden collective."""
 
-from hyper_dtensor.comm import init_device_mesh, init_mesh
+from hyper_dtensor.debug.explain import explain
 from hyper_dtensor.debug.simulate import simulate
 from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.named import Layout
 from hyper_dtensor.layout.placement import Partial, Placement, Replicate, Shard
+from hyper_dtensor.nn.shard import shard_module
 from hyper_dtensor.runtime.counter import shard_random
 from hyper_dtensor.runtime.create import distribute_tensor, empty, full, ones, rand, randn, zeros
+from hyper_dtensor.runtime.dispatch import replay_stats
 from hyper_dtensor.runtime.extend import register_rule
 from hyper_dtensor.runtime.geometry import (
     compute_local_shape_and_global_offset,
     compute_local_shape_and_global_offset_by_ceil_chunk,
 )
 from hyper_dtensor.runtime.gradients import accumulating
+from hyper_dtensor.runtime.start import init_device_mesh, init_mesh
 from hyper_dtensor.runtime.strict import strict
 from hyper_dtensor.runtime.tensor import ShardedTensor
 
@@ -30,6 +33,7 @@ __all__ = [
     "compute_local_shape_and_global_offset_by_ceil_chunk",
     "distribute_tensor",
     "empty",
+    "explain",
     "full",
     "init_device_mesh",
     "init_mesh",
@@ -37,6 +41,8 @@ __all__ = [
     "rand",
     "randn",
     "register_rule",
+    "replay_stats",
+    "shard_module",
     "shard_random",
     "simulate",
     "strict",

@@ -36,7 +36,7 @@ class Plan:
 
     @cached_property
     def written(self) -> list[int]:
-        return _written(self.call)
+        return self.call.written
 
     @cached_property
     def inward(self) -> list[tuple[Step, ...]]:
@@ -71,7 +71,7 @@ class Plan:
 
 
 def plan(call: Call) -> Plan | Composite:
-    if any(call.operands[i].spec.expanded_dims for i in _written(call)):
+    if any(call.operands[i].spec.expanded_dims for i in call.written):
         return replicated(call)  # most kernels refuse this, but not for an empty shard
     try:
         decision = _decide(call)
@@ -100,10 +100,6 @@ def _decide(call: Call) -> Decision | None:
     return derive(call)
 
 
-def _written(call: Call) -> list[int]:
-    return [i for i, operand in enumerate(call.operands) if operand.name in call.schema.written]
-
-
 def _from_rule(call: Call, rule: Signature | Strategy) -> Plan:
     unread: frozenset[int] = frozenset()
     is_idle = False
@@ -111,7 +107,7 @@ def _from_rule(call: Call, rule: Signature | Strategy) -> Plan:
         here = Here(call, rule.inputs, rule.outputs)
     else:
         inputs, outputs = [o.spec for o in call.operands], [o and o.spec for o in call.outputs]
-        found = Problem(rule, inputs, outputs, _written(call), call.schema.is_view).solve()
+        found = Problem(rule, inputs, outputs, call.written, call.schema.is_view).solve()
         here, unread = Here(call, found.inputs, found.outputs), rule.unread
         is_idle = not rule.runs_empty and _is_idle(call, rule, found)
     arguments = rule.rewrite(here) if rule.rewrite else {}
@@ -127,7 +123,8 @@ def _is_idle(call: Call, facts: Signature, found: Solution) -> bool:
         if facts.sizes[label] and local_size(dim, call.mesh.coordinate) == 0
     }
     reduced = set() if facts.once else empty & facts.reduces.keys()
-    results = [*facts.outputs, *(facts.inputs[i] for i in _written(call))]
+    outputs = [x for x, o in zip(facts.outputs, call.outputs, strict=True) if o and o.spec.numel]
+    results = [*outputs, *(facts.inputs[i] for i in call.written)]
     return bool(empty) and all(
         labels is None or reduced or empty & set(labels) for labels in results
     )
@@ -136,7 +133,7 @@ def _is_idle(call: Call, facts: Signature, found: Solution) -> bool:
 def _from_batch(call: Call, batch: Batch) -> Plan:
     inputs = [operand.spec.gathered() for operand in call.operands]
     outputs = [output and output.spec for output in call.outputs]
-    written = set(_written(call))
+    written = set(call.written)
     for part in batch.parts:
         given = [call.operands[i].spec for i in part.operands]
         own = [k for k, i in enumerate(part.operands) if i in written]

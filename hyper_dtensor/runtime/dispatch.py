@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from hyper_dtensor.rules.schema import Schema, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, mixing, native, random, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner
-from hyper_dtensor.runtime.holder import Cell, Held
+from hyper_dtensor.runtime.holder import PENDING, READ, SUM, Cell, Held
 from hyper_dtensor.runtime.keys import scan
 
 MAX_PLANS = 8192
@@ -38,25 +38,44 @@ class _Op:
 class _Entry:
     runner: Runner | CompositeRunner
     direct: direct.Direct | None = None
+    teach: Callable[[Any], None] | None = None  # hands the plan to native replay
     is_new: bool = True
 
 
 _ops: dict[int, _Op] = {}
 _plans: dict[tuple[Any, ...], _Entry] = {}
 _lock = threading.Lock()
-counts = {"python": 0, "planned": 0}
+_counts = {"misses": 0, "plans": 0}
+
+
+class ReplayStats(NamedTuple):
+    """Counts of the ops on sharded tensors in this process."""
+
+    native: bool  # whether native replay is in use
+    hits: int  # ops that it ran
+    misses: int  # ops that entered Python
+    plans: int  # ops that had to be planned
+
+
+def replay_stats() -> ReplayStats:
+    """How ops have run so far. Subtract two readings to measure a step."""
+    native.prepare()
+    hits = native.extension.hits() if native.extension else 0
+    return ReplayStats(native.extension is not None, hits, **_counts)
 
 
 def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
-    counts["python"] += 1
+    _counts["misses"] += 1
     known = _ops.get(id(op)) or _describe(op)
     key, shards, keywords, cells = _read(known, args, kwargs)
     entry = _plans.get(key)
-    if entry and entry.direct and (not cells or _are_quiet(cells, known.schema)):
-        if native.is_loaded:
-            native.teach(entry.runner, args)
-        return entry.direct(args, shards, keywords)
-    return _carefully(known, args, kwargs or {}, key, cells)
+    is_quiet = not cells or _are_quiet(cells, known.schema)
+    if is_quiet and entry and entry.direct:
+        result = entry.direct(args, shards, keywords)
+        if entry.teach:
+            entry.teach(result)
+        return result
+    return _carefully(known, args, kwargs or {}, key, is_quiet)
 
 
 def _describe(op: Op) -> _Op:
@@ -81,30 +100,28 @@ def _read(
 
 def _are_quiet(cells: list[Cell | Tensor], schema: Schema) -> bool:
     """Whether the op can run without a look at aliases or at plain tensors' gradients."""
+    gates = 0
     for cell in cells:
         if isinstance(cell, Tensor):
             gradients.keep_plain(cell)
-        elif cell.gate and not schema.is_view:
-            return False
-    return not schema.written or len(set(map(id, cells))) == len(cells)
+        else:
+            gates |= cell.gate
+            if cell.gate & PENDING:  # even a view needs the memory to be there
+                cell.state.pending()
+    if schema.written:
+        return not gates and len(set(map(id, cells))) == len(cells)
+    return schema.is_view or not gates & (READ | SUM)
 
 
 def _carefully(
-    known: _Op,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    key: tuple[Any, ...],
-    cells: list[Cell | Tensor],
+    known: _Op, args: Sequence[Any], kwargs: Mapping[str, Any], key: tuple[Any, ...], is_quiet: bool
 ) -> Any:
-    schema, given = known.schema, args
-    for cell in cells:
-        if isinstance(cell, Tensor):
-            gradients.keep_plain(cell)
+    schema = known.schema
     if known.handler:
         result = known.handler(schema, schema.bind(args, kwargs))
         if result is not NotImplemented:
             return result
-    if not _are_quiet(cells, schema):
+    if not is_quiet:
         named = schema.bind(args, kwargs)
         if (result := mixing.split_linked_targets(schema, named)) is not NotImplemented:
             return result
@@ -118,24 +135,23 @@ def _carefully(
             return result
         entry = _remember(key, _Entry(_plan(schema, named, tensors)))
     runner = entry.runner
-    if isinstance(runner, CompositeRunner):
-        if native.is_loaded:
-            native.teach(runner, given)
-        return runner(args, kwargs)
-    if runner.plan.communicates and gradients.defer(runner, args, kwargs):
-        return args[0]
-    if schema.has_tag("nondeterministic_seeded") and runner.plan.outputs is None:
-        return random.run_replicated(runner, args, kwargs)
+    if isinstance(runner, Runner):
+        if runner.plan.communicates and gradients.defer(runner, args, kwargs):
+            return args[0]
+        if runner.plan.outputs is None and schema.has_tag("nondeterministic_seeded"):
+            return random.run_replicated(runner, args, kwargs)
     result = runner(args, kwargs)
-    if entry.is_new and not known.handler:
-        entry.direct, entry.is_new = direct.specialize(runner, args, kwargs), False
-    if native.is_loaded and not known.handler:
-        native.teach(runner, args)
+    if entry.is_new and not known.handler:  # the first run has checked the plan against the kernel
+        entry.teach, entry.is_new = native.lesson_of(runner), False
+        if isinstance(runner, Runner):
+            entry.direct = direct.specialize(runner, args, kwargs)
+    if entry.teach:
+        entry.teach(result)
     return result
 
 
 def _plan(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> Runner | CompositeRunner:
-    counts["planned"] += 1
+    _counts["plans"] += 1
     mesh = next(x._spec.mesh for x in tensors if isinstance(x, Held))
     specs = [holder.spec_on(mesh, x) for x in tensors]
     call = Call(schema, mesh, schema.replace(named, Tensor, specs))

@@ -18,6 +18,7 @@ from hyper_dtensor.rules.schema import flatten, unflatten
 from hyper_dtensor.runtime import alias, buffers, holder, moves, transfer, watch
 from hyper_dtensor.runtime.holder import Held
 
+_TAKE_GAPS = ("mm", "bmm", "addmm", "copy_", "cat")
 _warned: set[str] = set()
 
 
@@ -30,6 +31,10 @@ class Runner:
         self.kernel: Callable[..., Any] = plan.kernel or _compat.raw_call(self.schema.op)
         # Operands whose values don't matter and whose shards have the wrong shape.
         self.blanks = [i for i in plan.unread if route(plan.call.operands[i].spec, plan.inputs[i])]
+        # Some kernels assume that a tensor which is dense on one device has no gaps.
+        takes_gaps = self.schema.has_tag("pointwise") or self.schema.packet in _TAKE_GAPS
+        moved = [i for i, steps in enumerate(plan.inward) if steps and plan.inputs[i].is_dense]
+        self.packs = [] if takes_gaps or self.schema.is_view else moved
         self.is_regular = plan.outputs is not None  # results were always as the plan says
         self.is_fallback = plan.is_fallback
 
@@ -54,6 +59,8 @@ class Runner:
             shards = list(map(holder.local_of, tensors))
         if self.is_fallback:
             self._report_fallback()
+        for i in self.packs:
+            shards[i] = buffers.packed(shards[i], plan.inputs[i])
         for i in self.blanks:
             shards[i] = buffers.blank(plan.inputs[i], shards[i].device)
         result = self._compute({**schema.replace(named, Tensor, shards), **plan.arguments}, shards)

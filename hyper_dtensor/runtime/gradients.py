@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.plan.route import cost, route
-from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves, transfer, watch
+from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves, origin, transfer, watch
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 
@@ -116,8 +116,9 @@ class _Reducer:
 
     def add(self, source: Held, target: Held, adds: bool) -> None:
         steps = route(source._spec, target._spec)
-        watch.permit(_CAUSE, [("gradient", steps)])
-        self.waiting.append(_Job(transfer.Move("gradient", source._local, steps), target, adds))
+        name = origin.gradient()
+        watch.permit(_CAUSE, [(name, steps)])
+        self.waiting.append(_Job(transfer.Move(name, source._local, steps), target, adds))
         self.nbytes += source._spec.largest_nbytes
         alias.set_pending(target, self.finish)
         if self.nbytes >= BUCKET_BYTES:

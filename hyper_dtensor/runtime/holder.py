@@ -1,7 +1,7 @@
 """The wrapper tensor: one device's metadata outside, a shard and its `Spec` inside.
 
-This is the Python form. Native replay keeps the same fields in C++, and replaces `new`, `view`,
-`cell_of` and `rebind`, so other modules call them through this one.
+This is the Python form. Native replay keeps the same fields in C++, and replaces `new`, `view` and
+`Cell`, so other modules call them through this one.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 
 # The bits of `Cell.gate`. They tell the fast paths what needs `alias.py`.
-READ, WRITE, SUM = 1, 2, 4
+READ, WRITE, SUM, PENDING = 1, 2, 4, 8
 
 
 class Cell:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import groups
 from hyper_dtensor.plan.route import Step
-from hyper_dtensor.runtime import buffers, exchange, watch
+from hyper_dtensor.runtime import buffers, exchange, reasons, watch
 from hyper_dtensor.runtime.pieces import Piece
 
 
@@ -65,7 +66,8 @@ class _Journey:
         for observer in watch.observers():
             observer.collective(self.cause, named)
         shards = [self.shards[i] for i in members]
-        self.flying.append((members, exchange.start(steps, shards, self.cause.op)))
+        label = reasons.label(self.cause, named) if groups.profiling() else self.cause.op
+        self.flying.append((members, exchange.start(steps, shards, label)))
 
     def finish(self) -> list[Tensor]:
         if self.flying:

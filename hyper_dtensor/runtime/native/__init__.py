@@ -1,19 +1,90 @@
-"""Native replay of warm plans."""
+"""Native replay: Python plans an op once, and a C++ cache runs the plan from then on."""
 
 from __future__ import annotations
 
+import os
+import threading
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-is_loaded = False
+from torch import Tensor
+
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.rules.registry import rules_for
+from hyper_dtensor.runtime import holder, storage
+from hyper_dtensor.runtime.composite import CompositeRunner
+from hyper_dtensor.runtime.execute import Runner
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.native import build, recipes
+
+MAX_RECIPES = 16384
+
+extension: Any = None
+_is_prepared = False
+_lock = threading.Lock()
 
 
 def prepare() -> None:
-    from hyper_dtensor.runtime import storage
+    """Choose the replay path. Called before the first sharded tensor is made."""
+    global _is_prepared
+    if _is_prepared:
+        return
+    with _lock:
+        if not _is_prepared:
+            _choose(os.environ.get("HYPER_DTENSOR_NATIVE", ""))
+            storage.guard_index_tensors()
+            _is_prepared = True
 
-    storage.guard_index_tensors()
+
+def _choose(setting: str) -> None:
+    global extension
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"HYPER_DTENSOR_NATIVE must be 0, 1 or unset, not {setting!r}")
+    if setting == "0":
+        return
+    try:
+        extension = build.load()
+    except build.BuildError as error:
+        if setting == "1":
+            raise RuntimeError(f"HYPER_DTENSOR_NATIVE=1, but {error}") from None
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            warnings.warn(
+                f"hyper_dtensor runs on its slower Python path, because {error}. "
+                "HYPER_DTENSOR_NATIVE=0 chooses that path without this notice.",
+                stacklevel=1,
+            )
+        return
+    extension.install(Held.concrete)
+    _replace_holder(extension)
 
 
-def teach(runner: Any, args: Any) -> None: ...
+def _replace_holder(native: Any) -> None:
+    """A shard that is a tensor subclass itself, as under `torch.compile`, stays with Python."""
+    python_new, python_view = holder.new, holder.view
+
+    def new(local: Tensor, spec: Spec, offset: int = 0) -> Any:
+        return (native.new if type(local) is Tensor else python_new)(local, spec, offset)
+
+    def view(base: Held, local: Tensor, spec: Spec, offset: int) -> Any:
+        is_native = type(local) is Tensor and "_local" not in vars(base)
+        return (native.view if is_native else python_view)(base, local, spec, offset)
+
+    vars(holder).update(new=new, view=view, Cell=native.Cell)
 
 
-def forget() -> None: ...
+def lesson_of(runner: Runner | CompositeRunner) -> Callable[[Any], None] | None:
+    """A function to call with each result of `runner`, so that native code can give the next."""
+    if extension is None:
+        return None
+    name = runner.schema.op.name()
+    if isinstance(runner, CompositeRunner):
+        always = runner.is_implicit and not rules_for(runner.schema)
+        return (lambda _: extension.decompose(name)) if always else None
+    lesson = recipes.lesson_of(runner)
+    return lesson and (lambda result: extension.teach(name, lesson, result, MAX_RECIPES))
+
+
+def forget() -> None:
+    if extension:
+        extension.forget()

@@ -1,0 +1,199 @@
+// The Python face of native replay. __init__.py and recipes.py are its only callers.
+#include <pybind11/stl.h>
+
+#include "replay.h"
+
+namespace hd {
+namespace {
+
+Sharded& sharded(const at::Tensor& tensor) {
+  Sharded* found = Sharded::of(tensor);
+  TORCH_CHECK_TYPE(found, "expected a ShardedTensor that native replay made");
+  return *found;
+}
+
+py::object to_python(const at::Tensor& tensor) {
+  adopt(tensor);
+  return py::cast(tensor);
+}
+
+// Native code trusts a shard to have the shape that its Spec says.
+SpecPtr spec_for(const at::Tensor& local, py::handle object) {
+  SpecPtr spec = Spec::of(object);
+  TORCH_CHECK(local.sizes() == c10::IntArrayRef(spec->local_sizes) && local.dtype() == spec->dtype,
+              "a shard of ", local.dtype(), local.sizes(), " doesn't fit ", py::repr(object));
+  return spec;
+}
+
+// `_local`, `_spec` and `_cell`. A wrapper that holder.py made keeps them in its __dict__.
+enum Field : intptr_t { LOCAL, SPEC, CELL };
+const char* const FIELDS[] = {"_local", "_spec", "_cell"};
+
+PyObject* get_field(PyObject* self, void* closure) {
+  HANDLE_TH_ERRORS
+  const auto field = static_cast<Field>(reinterpret_cast<intptr_t>(closure));
+  py::object found;
+  if (const Sharded* x = Sharded::of(THPVariable_Unpack(self))) {
+    if (field == LOCAL) return THPVariable_Wrap(x->local);
+    found = field == SPEC ? x->spec->object : x->cell_if_any() ? py::cast(x->cell()) : py::none();
+  } else {
+    py::dict fields = py::handle(self).attr("__dict__");
+    if (field != CELL && !fields.contains(FIELDS[field])) {
+      return PyErr_Format(PyExc_AttributeError, "%s", FIELDS[field]);
+    }
+    found = fields.attr("get")(FIELDS[field]);
+  }
+  return found.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+int set_field(PyObject* self, PyObject* raw, void* closure) {
+  HANDLE_TH_ERRORS
+  const auto field = static_cast<Field>(reinterpret_cast<intptr_t>(closure));
+  TORCH_CHECK_TYPE(raw, FIELDS[field], " can't be deleted");
+  py::handle value(raw);
+  Sharded* x = Sharded::of(THPVariable_Unpack(self));
+  if (!x) {
+    py::handle(self).attr("__dict__")[FIELDS[field]] = value;
+  } else if (field == LOCAL) {
+    x->local = value.cast<at::Tensor>();
+  } else if (field == SPEC) {
+    x->spec = Spec::of(value);
+  } else {
+    x->set_cell(value.is_none() ? CellPtr() : value.cast<CellPtr>());
+  }
+  return 0;
+  END_HANDLE_TH_ERRORS_RET(-1)
+}
+
+void install(py::handle cls) {
+  static PyGetSetDef fields[3];
+  tensor_class = reinterpret_cast<PyTypeObject*>(cls.inc_ref().ptr());
+  for (intptr_t i = 0; i < 3; ++i) {
+    fields[i] = {FIELDS[i], get_field, set_field, nullptr, reinterpret_cast<void*>(i)};
+    cls.attr(FIELDS[i]) =
+        py::reinterpret_steal<py::object>(PyDescr_NewGetSet(tensor_class, &fields[i]));
+  }
+  // All at once, since changing the dispatcher's tables races with threads that run ops.
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.getNamespace() == "aten") hook(name);
+  }
+}
+
+// The op that Python is working on, if that is `name` and native code passed it on.
+Miss* miss_of(const std::string& name) {
+  if (!hooked.contains(name)) {
+    const size_t dot = name.find('.');
+    hook({name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+  }
+  Miss* miss = Miss::current;
+  return miss && miss->op.name == name && !miss->arguments.empty() ? miss : nullptr;
+}
+
+SpecPtr optional_spec(py::handle object) { return object.is_none() ? nullptr : Spec::of(object); }
+
+Ints ints(py::handle values) {
+  Ints found;
+  for (py::handle n : values) found.push_back(n.cast<int64_t>());
+  return found;
+}
+
+c10::IValue argument(py::handle value) {
+  if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
+  if (py::isinstance<py::int_>(value)) return value.cast<int64_t>();
+  return value.cast<std::vector<int64_t>>();
+}
+
+// Views are replayed from where this call's results lie in its input.
+bool learn_views(Recipe& recipe, const Call& call, py::handle result) {
+  const Sharded* x = call.operands[0].sharded;
+  recipe.returns_list = py::isinstance<py::list>(result);
+  const py::tuple items = recipe.returns_list ? py::tuple(py::reinterpret_borrow<py::object>(result))
+                                              : py::tuple(py::make_tuple(result));
+  for (py::handle item : items) {
+    const Sharded* view = Sharded::of(item.cast<at::Tensor>());
+    if (!x || !view || !view->local.is_alias_of(x->local) || view->dtype() != x->dtype()) return false;
+    recipe.views.push_back({view->spec, Ints(view->local.strides()),
+                            view->storage_offset() - x->storage_offset(),
+                            view->local.storage_offset() - x->local.storage_offset()});
+  }
+  return !recipe.views.empty();
+}
+
+// `lesson` is a recipes.Lesson.
+void teach(const std::string& name, py::handle lesson, py::handle result, size_t limit) {
+  Miss* miss = miss_of(name);
+  if (!miss) return;
+  Op& op = miss->op;
+  if (op.status != Op::DESCRIBED) {
+    op.facts = {lesson.attr("by_type").cast<uint64_t>(), lesson.attr("written").cast<uint64_t>(),
+                lesson.attr("is_view").cast<bool>()};
+    op.status = Op::DESCRIBED;
+  }
+  Call call;
+  py::list inputs = lesson.attr("inputs");
+  if (!call.read(&op, op.facts, miss->arguments) || call.operands.size() != inputs.size()) return;
+  auto recipe = std::make_shared<Recipe>();
+  recipe->key.assign(call.key.begin(), call.key.end());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (const SpecPtr* spec = call.operands[i].spec) {
+      if (!(*spec)->object.is(inputs[i])) return;  // Python ran the plan on other operands
+      recipe->inputs.push_back(*spec);
+    }
+  }
+  if (op.facts.is_view) {
+    if (!learn_views(*recipe, call, result)) return;
+  } else {
+    for (py::handle item : lesson.attr("actions")) {
+      auto [kind, starts, spec] = item.cast<std::tuple<int, py::object, py::object>>();
+      recipe->actions.push_back({Action::Kind(kind), ints(starts), optional_spec(spec)});
+    }
+    for (auto [index, value] : py::dict(lesson.attr("arguments"))) {
+      recipe->arguments.emplace_back(index.cast<size_t>(), argument(value));
+    }
+    for (py::handle spec : lesson.attr("outputs")) recipe->outputs.push_back(optional_spec(spec));
+    recipe->returns_self = lesson.attr("returns_self").cast<bool>();
+    recipe->is_idle = lesson.attr("is_idle").cast<bool>();
+  }
+  cache.insert(call.hash(), std::move(recipe), limit);
+}
+
+}  // namespace
+}  // namespace hd
+
+PYBIND11_MODULE(hyper_dtensor_native, m) {
+  using namespace hd;
+  py::class_<Cell, CellPtr>(m, "Cell")
+      .def(py::init([](at::Tensor root, py::handle spec) {
+        return c10::make_intrusive<Cell>(std::move(root), Spec::of(spec));
+      }))
+      .def_readwrite("root", &Cell::root)
+      .def_readwrite("total", &Cell::total)
+      .def_readwrite("version", &Cell::version)
+      .def_property_readonly("spec", [](const Cell& c) { return c.spec->object; })
+      .def_property(
+          "gate", [](const Cell& c) { return c.gate.load(); }, [](Cell& c, int g) { c.gate = g; })
+      .def_property(
+          "state", [](const Cell& c) { return c.state ? c.state : py::none(); },
+          [](Cell& c, py::object state) { c.state = std::move(state); });
+
+  m.def("install", install);
+  m.def("new", [](const at::Tensor& local, py::handle spec, int64_t offset) {
+    return to_python(Sharded::fresh(local, spec_for(local, spec), offset));
+  });
+  m.def("view", [](const at::Tensor& base, const at::Tensor& local, py::handle spec, int64_t at) {
+    return to_python(sharded(base).view(local, spec_for(local, spec), at));
+  });
+  m.def("teach", teach);
+  m.def("decompose", [](const std::string& name) {
+    if (Miss* miss = miss_of(name)) miss->op.status = Op::DECOMPOSES;
+  });
+  m.def("forget", [] {
+    for (auto& [name, op] : hooked) {
+      if (op.status == Op::DECOMPOSES) op.status = Op::UNKNOWN;
+    }
+    cache.clear();
+  });
+  m.def("hits", [] { return hits.load(); });
+  m.def("size", [] { return cache.size(); });
+}
