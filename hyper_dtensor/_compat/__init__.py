@@ -52,7 +52,7 @@ def implicit_kernel(op: Op) -> Callable[..., Any] | None:
     if not is_dispatched(op):
         return None
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not has("CompositeImplicitAutograd") or any(map(has, ("CPU", "CUDA", "PrivateUse1"))):
+    if not has("CompositeImplicitAutograd") or any(map(has, ("CPU", "CUDA"))):
         return None
     return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
 

@@ -108,6 +108,9 @@ class Runner:
         results = [
             [next(rest) for _ in r] if isinstance(r, list) else next(rest) for r in call.results
         ]
+        for i, result in enumerate(_compat.schema(self.schema.op).returns):
+            if str(result.type) == "int":  # such as attention's seed, which can't be None
+                results[i] = 0
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _write(
