@@ -12,8 +12,13 @@ from hyper_dtensor.runtime import origin, reasons, watch
 
 
 class Recorder(watch.Observer):
+    is_per_rank = True
+
     def __init__(self, report: Report) -> None:
         self.report = report
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return origin.following()
 
     def collective(self, cause: watch.Cause, steps: reasons.Steps) -> None:
         step, place = steps[0][1], reasons.place(steps)
@@ -28,6 +33,7 @@ class Recorder(watch.Observer):
                 source=place.line,
                 module=place.module,
                 call=place.call,
+                operands=", ".join(f"{name} {spec}" for name, spec in place.operands),
                 is_backward=_compat.backward_id() >= 0,
                 is_explicit=cause.is_explicit,
             )
@@ -45,5 +51,5 @@ def explain() -> Iterator[Report]:
     It follows this thread and the backward passes that it starts, and communicates nothing.
     """
     report = Report()
-    with watch.observing(Recorder(report)), origin.following():
+    with watch.observing(Recorder(report)):
         yield report

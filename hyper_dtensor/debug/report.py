@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+MAX_DISTINCT = 10_000
+
 
 @dataclass(frozen=True)
 class Collective:
@@ -23,8 +25,13 @@ class Collective:
     source: str  # file:line, which in backward is that of the forward call
     module: str = ""
     call: str = ""  # the torch function at `source`: "linear"
+    operands: str = ""  # the sharded tensors that `call` was given
     is_backward: bool = False
     is_explicit: bool = False  # asked for, as by `redistribute`
+
+    @property
+    def axes(self) -> str:
+        return self.axis if isinstance(self.axis, str) else " and ".join(self.axis)
 
 
 @dataclass(frozen=True)
@@ -48,19 +55,26 @@ class _Group:
 class Report:
     """`collectives` and `fallbacks` are in program order. Printing groups the repeats."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_order: bool = True) -> None:
+        """Without `keeps_order` both lists stay empty, so that a whole run fits in memory."""
+        self._keeps_order = keeps_order
         self.collectives: list[Collective] = []
         self.fallbacks: list[Fallback] = []
         self._counts: Counter[Collective | Fallback] = Counter()
+        self._dropped = 0
         self._lock = threading.Lock()
 
     def add(self, event: Collective | Fallback) -> None:
         with self._lock:
+            if self._keeps_order:
+                events: list[Any] = (
+                    self.collectives if isinstance(event, Collective) else self.fallbacks
+                )
+                events.append(event)
+            elif len(self._counts) >= MAX_DISTINCT and event not in self._counts:
+                self._dropped += 1
+                return
             self._counts[event] += 1
-            if isinstance(event, Collective):
-                self.collectives.append(event)
-            else:
-                self.fallbacks.append(event)
 
     @property
     def nbytes(self) -> int:
@@ -89,16 +103,19 @@ class Report:
         count = sum(group.count for _, group in groups)
         lines = [f"{count} collective{'s' * (count != 1)}, {size_text(self.nbytes)} per rank"]
         for each, group in groups:
-            axes = each.axis if isinstance(each.axis, str) else " and ".join(each.axis)
             sizes = f"{group.count} x {size_text(each.nbytes)}"
-            title = f"{each.kind} over {axes}, {sizes}, for {_purpose(each)}"
+            title = f"{each.kind} over {each.axes}, {sizes}, for {_purpose(each)}"
             lines += ["", f"{size_text(each.nbytes * group.count):>9}  {title}"]
             lines += _indented(each.reason, *_location(each.source, group))
+            if each.operands and each.call != each.op:
+                lines += _indented(f"  {each.call}({each.operands})")
         if fallbacks := self._groups(Fallback):
             lines += ["", "These ops have no rule, and ran replicated:"]
         for each, group in fallbacks:
             lines.append(f"{group.count:>7} x  {each.op}({each.operands})")
             lines += _indented(*_location(each.source, group))
+        if self._dropped:
+            lines += ["", f"{self._dropped} more came after {MAX_DISTINCT} distinct ones."]
         return "\n".join(lines)
 
 

@@ -18,8 +18,12 @@ from torch.overrides import TorchFunctionMode
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import observing
 from hyper_dtensor.comm.source import is_users, user_line
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime.holder import Held
 
 MAX_CALLS = 1 << 18  # the forward calls that are remembered for backward
+MAX_OPERANDS = 6
 _KEY = "hyper_dtensor.trail"
 _module_names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
@@ -28,6 +32,7 @@ class Place(NamedTuple):
     line: str  # file:line
     module: str = ""  # the innermost one that is running, by its name in the outermost
     call: str = ""  # the torch function, which may consist of several ops
+    operands: tuple[tuple[str, Spec], ...] = ()  # its sharded ones
 
     def __str__(self) -> str:
         return f"{self.line}, in {self.module}" if self.module else self.line
@@ -44,7 +49,7 @@ class _Trail(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.func: Any = None  # the one that is running
+        self.call: TorchCall | None = None  # the one that is running
         # The nodes numbered from `ends[i]` up to `ends[i + 1]` were made at `places[i]`.
         self.ends = [observing.next_node_number()]
         self.places: list[Place] = []
@@ -54,27 +59,26 @@ class _Trail(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or threading.get_ident() != self.thread:
             return func(*args, **kwargs)
-        self.func = func
+        self.call = call = TorchCall(func, args, kwargs)
         try:
             result = func(*args, **kwargs)
             if (end := observing.next_node_number()) != self.ends[-1]:
-                self._note(end, [*args, *kwargs.values()])
+                self._note(end, call)
             return result
         finally:
-            self.func = None
+            self.call = None
 
-    def _note(self, end: int, args: list[Any]) -> None:
+    def _note(self, end: int, call: TorchCall) -> None:
         if len(self.places) >= MAX_CALLS:
             del self.places[: MAX_CALLS // 2], self.ends[: MAX_CALLS // 2]
             self.leaves.clear()
         modules = _running_modules()
-        place = Place(user_line(), _name_of(modules), function_name(self.func))
+        place = _place(modules, call)
         self.places.append(place)
         self.ends.append(end)
-        for arg in args:
-            for x in arg if isinstance(arg, (list, tuple)) else (arg,):
-                if isinstance(x, Tensor) and x.requires_grad and x.is_leaf:
-                    self.leaves[id(x)] = _parameter_name(x, modules), place
+        for _, x in call.tensors():
+            if x.requires_grad and x.is_leaf:
+                self.leaves[id(x)] = _parameter_name(x, modules), place
 
     def place_of(self, node: Any) -> Place | None:
         if isinstance(leaf := getattr(node, "variable", None), Tensor):
@@ -86,7 +90,8 @@ class _Trail(TorchFunctionMode):
 @contextlib.contextmanager
 def following() -> Iterator[None]:
     """Remember this thread's forward calls, so that `here` can name them during backward."""
-    if _compat.get_inherited(_KEY):
+    before = _compat.get_inherited(_KEY)
+    if before and not before.call:  # while it handles a call, a mode sees no others
         yield
         return
     with _Trail() as trail:
@@ -94,21 +99,27 @@ def following() -> Iterator[None]:
         try:
             yield
         finally:
-            _compat.set_inherited(_KEY, None)
+            _compat.set_inherited(_KEY, before)
 
 
 def here() -> Place:
     node, trail = _compat.current_node(), _compat.get_inherited(_KEY)
     if node and trail and not user_frame() and (place := trail.place_of(node)):
         return place
-    call = function_name(trail.func) if trail and not node else ""
-    return Place(user_line(), _name_of(_running_modules()), call)
+    return _place(_running_modules(), running_call())
 
 
-def function_name(func: Any) -> str:
-    """For example "linear", and "getitem" for `x[...]`."""
-    name = getattr(func, "__name__", "").partition(".")[0]
-    return name[2:-2] if name.startswith("__") else name
+def running_call() -> TorchCall | None:
+    """The torch function that the user called, unless that is backward or isn't followed."""
+    trail = _compat.get_inherited(_KEY)
+    return trail.call if trail and _compat.backward_id() < 0 else None
+
+
+def _place(modules: list[nn.Module], call: TorchCall | None) -> Place:
+    if call is None:
+        return Place(user_line(), _name_of(modules))
+    sharded = [(name, x._spec) for name, x in call.tensors() if isinstance(x, Held)]
+    return Place(user_line(), _name_of(modules), call.name, tuple(sharded[:MAX_OPERANDS]))
 
 
 def gradient() -> str:
@@ -122,12 +133,12 @@ def gradient() -> str:
     return name
 
 
-def user_frame() -> FrameType | None:
+def user_frame(through_backward: bool = False) -> FrameType | None:
     """The user's innermost frame. In backward, only a hook or a recomputation has one."""
     for frame in _frames():
         if is_users(frame.f_code.co_filename):
             return frame
-        if observing.starts_backward(frame):
+        if observing.starts_backward(frame) and not through_backward:
             break
     return None
 

@@ -83,13 +83,13 @@ def _conflict(plan: Plan, index: int, step: Step) -> str:
         if theirs := dims_on(other.spec, plan.inputs[i].sharded_axes & {*step.axes}):
             their_labels = facts and facts.inputs[i]
             if labels and their_labels and their_labels[theirs[0]] in [labels[d] for d in dims]:
-                return f"{name_dims(theirs)} of {other.title}, {other.spec}, is cut differently"
-            return f"so is {name_dims(theirs)} of {other.title}: {op} can keep only one"
+                return f"{name_dims(theirs)} of {other.title} {other.spec} is cut differently"
+            return f"so is {name_dims(theirs)} of {other.title} {other.spec}"
     for i, other in others if facts and labels else ():
         assert facts and labels
         for d, each in enumerate(facts.inputs[i] or ()):
             if each in [labels[d] for d in dims] and (i in plan.written or other.spec.is_split(d)):
-                return f"it must be split like dim {d} of {other.title}, {other.spec}"
+                return f"it must be split like dim {d} of {other.title} {other.spec}"
     if facts and labels:
         if not all(label in (facts.inputs[i] or ()) for i in plan.written for label in labels):
             return f"{op} writes to a tensor that is not split that way"

@@ -1,32 +1,138 @@
-"""`strict()`: make implicit collectives an error."""
+"""`strict()`: make an implicit collective an error that says how to do without it."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor._compat import observing
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.named import source_text
-from hyper_dtensor.runtime import watch
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import Step
+from hyper_dtensor.runtime import alias, naming, origin, reasons, watch
+from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.rehearsal import spec_now
+from hyper_dtensor.runtime.remedy import remedy
+
+_MAX_ROWS = 8
 
 
 class Strict(watch.Observer):
+    def __init__(self, backward: bool = True) -> None:
+        self.backward = backward
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return origin.following()
+
     def permit(self, cause: watch.Cause, routes: watch.Routes) -> None:
-        if cause.is_explicit:
+        if cause.is_explicit or (not self.backward and _compat.backward_id() >= 0):
             return
-        lines = [f"{cause.op} needs a collective, and strict() forbids it."]
-        for name, steps in routes:
-            for step in steps:
-                if step.communicates:
-                    axes = ", ".join(f'"{step.src.mesh.names[axis]}"' for axis in step.axes)
-                    lines.append(f"  {name}  {step.src}  needs {step.kind} over mesh axis {axes}")
-                    fix = f"{name}.redistribute(mesh, {source_text(steps[-1].dst)})"
-        raise ShardingError("\n".join([*lines, f"Move it first: {fix}"]))
+        if any(step.communicates for _, steps in routes for step in steps):
+            with observing.no_function_modes(), watch.unobserved():
+                raise ShardingError("\n".join(_refusal(cause, routes)))
 
 
-def strict() -> contextlib.AbstractContextManager[None]:
-    """A context in which an implicit collective raises `ShardingError`."""
-    return watch.observing(Strict())
+def strict(*, backward: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A context in which an implicit collective raises `ShardingError`, before it starts.
+
+    `redistribute` and `full_tensor` are explicit, and so are their gradients. With
+    `backward=False`, backward may communicate as it needs, as it must to reduce gradients.
+    """
+    return watch.observing(Strict(backward))
 
 
 def is_strict() -> bool:
-    return any(isinstance(observer, Strict) for observer in watch.observers())
+    """Whether backward's collectives are forbidden."""
+    return any(isinstance(each, Strict) and each.backward for each in watch.observers())
+
+
+def _refusal(cause: watch.Cause, routes: watch.Routes) -> Iterator[str]:
+    moving = [(name, step) for name, steps in routes for step in steps if step.communicates]
+    name, step = moving[0]
+    place, is_backward = reasons.place(moving[:1]), _compat.backward_id() >= 0
+    call = None if is_backward else origin.running_call()
+    op = call.name if call else cause.op
+    if is_backward:
+        op = f"The backward of {place.call}" if place.call else "backward"
+    yield f"{op} needs a collective, and strict() forbids it."
+    yield f"  at {place}"
+    if call:
+        yield from _operands(call)
+    inner = cause.plan.call.schema.packet if cause.plan else cause.op
+    subject = "It" if inner in (op, "backward") else f"Its {inner}"
+    for title, each in moving[:_MAX_ROWS]:
+        tensor = f"{title} {each.src}" if subject == "It" else each.src
+        yield f"{subject} would {each.kind} {tensor}: {reasons.why(cause, title, each)}."
+    goal = next(steps for _, steps in routes if step in steps)[-1].dst
+    if is_backward:
+        yield from _backward_fix(cause, name, step.src, goal)
+    elif fixes := _view_fix(call, cause) or (call and _call_fix(call, [s for _, s in moving])):
+        yield from fixes
+    else:
+        name = naming.find(lambda x: isinstance(x, Held) and x._spec is step.src) or name
+        yield f"Use this in place of {name}: {_redistribute(name, goal)}"
+
+
+def _operands(call: TorchCall) -> Iterator[str]:
+    rows = []
+    for title, x in call.tensors():
+        name = naming.name_of(x)
+        kind = spec_now(x) if isinstance(x, Held) else f"plain {list(x.shape)}"
+        rows.append((f"{title} = {name}" if name not in (None, title) else title, kind))
+        if len(rows) == _MAX_ROWS:
+            break
+    width = max((len(name) for name, _ in rows), default=0)
+    yield from (f"  {name:{width}}  {kind}" for name, kind in rows)
+
+
+def _redistribute(name: str, spec: Spec) -> str:
+    mesh = naming.name_of_mesh(spec.mesh) or f"{name}.device_mesh"
+    return f"{name}.redistribute({mesh}, {source_text(spec)})"
+
+
+def _name(call: TorchCall, x: Tensor) -> str:
+    return naming.name_of(x) or next(title for title, each in call.tensors() if each is x)
+
+
+def _call_fix(call: TorchCall, steps: list[Step]) -> list[str]:
+    lines = []
+    for x, spec in remedy(call, steps):
+        name = _name(call, x)
+        if any(x is target for target in call.written()):
+            lines.append(f"Write to a copy: {name} = {_redistribute(name, spec)}")
+        else:
+            lines.append(f"Use this in place of {name}: {_redistribute(name, spec)}")
+        if parameter := origin.parameter_name(x):
+            lines.append(f'  or give "{parameter}" that layout in the plan.')
+    return lines
+
+
+def _view_fix(call: TorchCall | None, cause: watch.Cause) -> list[str]:
+    """For a view that is a copy, and has to be kept in step with its base."""
+    if cause.plan:
+        return []
+    tensors = [x for _, x in call.tensors()] if call else []
+    for x in filter(alias.is_linked, tensors):
+        assert isinstance(x, Held) and x._cell and call
+        link = alias.lineage(x._cell)[-2].state.link
+        base = naming.find(lambda t, spec=link.source_spec: getattr(t, "_spec", None) is spec)  # type: ignore[misc]
+        fix = _redistribute(base or "base", link.copy_spec)
+        return [f"{_name(call, x)} is a view of {link.source_spec}. Take it from a copy: {fix}"]
+    return []
+
+
+def _backward_fix(cause: watch.Cause, name: str, spec: Spec, goal: Spec) -> Iterator[str]:
+    node = _compat.current_node()
+    if isinstance(leaf := getattr(node, "variable", None), Held):
+        grad = f"{naming.name_of(leaf) or 'parameter'}.grad"
+        yield "Run backward() within hd.accumulating(), and then:"
+        yield f"  {grad} = {_redistribute(grad, leaf._spec.reduced)}"
+    elif node and name.startswith("grad") and observing.gradient_shapes(node)[0] == spec.shape:
+        fix = f"grad.redistribute(grad.device_mesh, {source_text(goal)})"
+        yield f"Move the gradient of that call's result: result.register_hook(lambda grad: {fix})"
+    yield "To let backward communicate as it needs, use strict(backward=False)."

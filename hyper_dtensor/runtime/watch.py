@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hyper_dtensor import _compat
@@ -31,6 +31,12 @@ class Cause(NamedTuple):
 
 
 class Observer:
+    is_per_rank = False  # it keeps one rank's record, so of simulated ranks it follows the first
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        """What else the observer needs on a thread that it watches."""
+        return contextlib.nullcontext()
+
     def permit(self, cause: Cause, routes: Routes) -> None:
         """Routes that communicate are about to be taken. Raising stops them on every rank."""
 
@@ -41,22 +47,49 @@ class Observer:
         """An op gathers its operands because it has no rule."""
 
 
-everywhere: list[Observer] = []  # those that watch all threads
+everywhere: list[Observer] = []  # those that a thread starts with
 
 
 def observers() -> Sequence[Observer]:
-    return (*everywhere, *(_compat.get_inherited(_KEY) or ()))
+    found: Sequence[Observer] | None = _compat.get_inherited(_KEY)
+    return everywhere if found is None else found
 
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """Watch this thread, and the backward passes that it starts."""
+    with _only(*observers(), observer), observer.context():
+        yield
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """For the tools' own work, which is no part of the program."""
+    return _only()
+
+
+@contextlib.contextmanager
+def _only(*found: Observer) -> Iterator[None]:
     before = _compat.get_inherited(_KEY)
-    _compat.set_inherited(_KEY, (*(before or ()), observer))
+    _compat.set_inherited(_KEY, found)
     try:
         yield
     finally:
         _compat.set_inherited(_KEY, before)
+
+
+def carried() -> Callable[[int], contextlib.AbstractContextManager[None]]:
+    """A context, for a simulated rank's thread, in which this thread's observers watch."""
+    found = tuple(observers())
+
+    @contextlib.contextmanager
+    def context(rank: int) -> Iterator[None]:
+        with unobserved(), contextlib.ExitStack() as stack:
+            for observer in found:
+                if rank == 0 or not observer.is_per_rank:
+                    stack.enter_context(observing(observer))
+            yield
+
+    return context
 
 
 def permit(cause: Cause, routes: Routes) -> None:

@@ -1,0 +1,105 @@
+"""`infer()`: what an op would do, from layouts and shapes alone."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.debug.explain import Recorder
+from hyper_dtensor.debug.report import Collective, Fallback, Report
+from hyper_dtensor.errors import FallbackWarning, ShardingError
+from hyper_dtensor.layout.mesh import Mesh
+from hyper_dtensor.layout.named import Layout, layout_of, resolve
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime import holder
+from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.rehearsal import rehearse, stand_in
+
+
+@dataclass(frozen=True)
+class Inference:
+    """`outputs`, `shapes` and `dtypes` have one entry for each tensor that the op returns."""
+
+    outputs: tuple[Layout, ...]
+    shapes: tuple[torch.Size, ...]
+    dtypes: tuple[torch.dtype, ...]
+    collectives: list[Collective]
+    fallbacks: list[Fallback]
+    _text: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
+    """The layouts that `op(*args, **kwargs)` would give, and the collectives that it would need.
+
+    A tensor argument is a `ShardedTensor`, which is left as it is, a plain tensor, or a tuple of a
+    shape, a `Layout` and optionally a dtype. No process group is needed. `op` may be any function
+    that takes all its tensors as arguments, and whose shapes don't depend on their values.
+
+    >>> layout = Layout((2, 4), ("dp", "tp"))
+    >>> infer(torch.mm, ((8, 16), layout("dp", "tp")), ((16, 4), layout("tp", None)))
+    f32[8@dp, 4] +tp
+    """
+    if not callable(op):
+        raise TypeError(f"infer: op must be an operator or a function, not {type(op).__name__}")
+    call = TorchCall(op, args, kwargs)
+    known = [x._spec.mesh for _, x in call.tensors() if isinstance(x, Held)]
+    call = call.map(functools.partial(_described, known))
+    meshes = [x._spec.mesh for _, x in call.tensors() if isinstance(x, Held)]
+    if not meshes:
+        raise ShardingError("infer: no argument is a ShardedTensor or a (shape, Layout) pair")
+    report = Report()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        result = rehearse(call, Recorder(report))
+    specs = [holder.spec_on(meshes[0], x) for x in _tensors_in(result)]
+    lines = [", ".join(map(repr, specs)) or "no tensors"]
+    lines += [f"  {each.kind} over {each.axes}: {each.reason}" for each in report.collectives]
+    return Inference(
+        tuple(map(layout_of, specs)),
+        tuple(torch.Size(spec.shape) for spec in specs),
+        tuple(spec.dtype for spec in specs),
+        report.collectives,
+        report.fallbacks,
+        "\n".join(lines),
+    )
+
+
+def _described(known: Sequence[Mesh], value: Any) -> Any:
+    """A stand-in for the tensor that `value` describes, if it describes one."""
+    if isinstance(value, Layout):
+        raise TypeError(f"infer: a layout needs a shape, as in ((8, 4), {value})")
+    if type(value) not in (tuple, list) or not any(isinstance(x, Layout) for x in value):
+        return value
+    layouts = [x for x in value if isinstance(x, Layout)]
+    dtypes = [x for x in value if isinstance(x, torch.dtype)]
+    shapes = [x for x in value if isinstance(x, (tuple, list))]
+    if not len(layouts) == len(shapes) == 1 or len(dtypes) > 1 or len(value) != 2 + len(dtypes):
+        raise TypeError(f"infer: expected (shape, Layout) or (shape, Layout, dtype), not {value}")
+    layout = layouts[0]
+    grid = layout.mesh_shape, layout.alias_name, layout.rank_list
+    mesh = next((m for m in known if (m.shape, m.names, m.ranks) == grid), None) or _mesh(*grid)
+    model = torch.empty(shapes[0], dtype=next(iter(dtypes), None), device="meta")
+    return stand_in(Spec(mesh, *resolve(mesh, layout, model.shape), model.stride(), model.dtype))
+
+
+@functools.lru_cache(64)
+def _mesh(shape: tuple[int, ...], names: tuple[str, ...], ranks: tuple[int, ...]) -> Mesh:
+    """One with no ranks behind it, as its first rank would see it."""
+    return Mesh(shape, names, ranks, (0,) * len(shape))
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, (list, tuple, dict)):
+        items = result.values() if isinstance(result, dict) else result
+        return [x for item in items for x in _tensors_in(item)]
+    return [result] if isinstance(result, Tensor) else []

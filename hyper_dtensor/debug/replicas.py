@@ -1,0 +1,98 @@
+"""Find operands whose replicas differ, and the line that last wrote them on each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hyper_dtensor import comm
+from hyper_dtensor.comm.failure import by_rank, name_ranks
+from hyper_dtensor.debug.reference import slack
+from hyper_dtensor.debug.whole import digest, extremes, is_inexact
+from hyper_dtensor.layout.mesh import Mesh
+from hyper_dtensor.runtime import holder, naming, origin, reasons
+from hyper_dtensor.runtime.holder import Held
+
+MAX_WRITES = 1 << 16
+
+
+class Writes:
+    """The line that last wrote each piece of memory."""
+
+    def __init__(self) -> None:
+        self._lines: dict[int, str] = {}
+
+    def note(self, x: Tensor, line: str) -> None:
+        self._lines.pop(address := _address(x), None)
+        self._lines[address] = line
+        if len(self._lines) > MAX_WRITES:
+            self._lines = dict(list(self._lines.items())[MAX_WRITES // 2 :])
+
+    def describe(self, x: Tensor) -> str:
+        line = self._lines.get(_address(x))
+        return f"last written at {line}" if line else "not written since check() began"
+
+
+def _address(x: Tensor) -> int:
+    return holder.local_of(x).untyped_storage().data_ptr()
+
+
+class Fingerprint(NamedTuple):
+    part: Hashable  # the same on the ranks that hold replicas of one shard
+    digest: int
+
+
+def fingerprint(mesh: Mesh, x: Tensor) -> Fingerprint:
+    spec = holder.spec_on(mesh, x)
+    axes = _replicated_axes(mesh, x)
+    part = [i for axis, i in enumerate(spec.mesh.coordinate) if axis not in axes]
+    return Fingerprint((spec.mesh.ranks, *part), digest(holder.local_of(x)) if axes else 0)
+
+
+def _replicated_axes(mesh: Mesh, x: Tensor) -> tuple[int, ...]:
+    spec = holder.spec_on(mesh, x)
+    used = spec.sharded_axes | dict(spec.partial).keys()
+    return tuple(a for a in spec.mesh.axes if a not in used and spec.mesh.shape[a] > 1)
+
+
+def difference(
+    mesh: Mesh, title: str, x: Tensor, prints: Sequence[Fingerprint], writes: Writes
+) -> list[str]:
+    """How the replicas of `x` differ by more than rounding. `prints` has every rank's."""
+    firsts: dict[Hashable, tuple[int, int]] = {}
+    unlike: dict[int, list[int]] = {}
+    for rank, (part, value) in zip(mesh.ranks, prints, strict=True):
+        first, wanted = firsts.setdefault(part, (rank, value))
+        if value != wanted:
+            unlike.setdefault(first, []).append(rank)
+    if not unlike:
+        return []
+    spec, axes = holder.spec_on(mesh, x), _replicated_axes(mesh, x)
+    low, high = extremes(holder.local_of(x), spec.mesh, axes)
+    allowed = slack(x.dtype) * (high.abs() + high.abs().median())
+    gaps = (high - low)[high - low > allowed]
+    gap = float(gaps.max()) if len(gaps) else 0.0
+    found = comm.meet(mesh, "check() of replicas", (gap, writes.describe(x), _name(title, x)))
+    gap = max(each[0] for each in found)
+    if not gap and is_inexact(x):
+        return []
+    kind = f"{spec}" if isinstance(x, Held) else f"a plain {spec}, which counts as replicated"
+    pairs = ", and ".join(f"{name_ranks(ranks)} from rank {r}" for r, ranks in unlike.items())
+    size = f" by up to {gap:.3g}" * (0 < gap < 1e37)
+    return [
+        f"  {found[0][2]} is {kind}",
+        f"It must be the same along {reasons.name_axes(spec, axes)}, but differs{size}: {pairs}.",
+        by_rank({rank: each[1] for rank, each in zip(mesh.ranks, found, strict=True)}),
+    ]
+
+
+def _name(title: str, x: Tensor) -> str:
+    """By the user's name for it, or for the tensor that it is a view of."""
+    call = origin.running_call()
+    given = [t for _, t in call.tensors() if _address(t) == _address(x)] if call else []
+    for each in (*given, x):
+        if name := origin.parameter_name(each) or naming.name_of(each):
+            return f"{title}, from {name},"
+    return title

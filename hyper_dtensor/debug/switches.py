@@ -1,0 +1,66 @@
+"""Turn the debugging tools on for a whole run, from environment variables."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+
+from hyper_dtensor.debug.check import TIMEOUT, Check
+from hyper_dtensor.debug.explain import Recorder
+from hyper_dtensor.debug.report import Report
+from hyper_dtensor.runtime import watch
+from hyper_dtensor.runtime.strict import Strict
+
+
+def switch_on() -> None:
+    """Called on import. With no variable set, it leaves nothing behind."""
+    stack = contextlib.ExitStack()
+    for observer in filter(None, (_explain(stack), _strict(), _check())):
+        watch.everywhere.append(observer)
+        stack.enter_context(observer.context())
+    if watch.everywhere:
+        atexit.register(stack.close)
+
+
+def _setting(name: str) -> str | None:
+    value = os.environ.get(f"HYPER_DTENSOR_{name}", "").strip()
+    return None if value in ("", "0") else value
+
+
+def _explain(stack: contextlib.ExitStack) -> Recorder | None:
+    value = _setting("EXPLAIN")
+    if value not in (None, "1") and not str(value).endswith(".json"):
+        raise ValueError(f"HYPER_DTENSOR_EXPLAIN must be 0, 1 or a .json file, not {value!r}")
+    if value is None:
+        return None
+    report = Report(keeps_order=False)
+    stack.callback(_deliver, report, None if value == "1" else os.path.abspath(value), os.getpid())
+    return Recorder(report)
+
+
+def _deliver(report: Report, path: str | None, pid: int) -> None:
+    """All ranks take part in the same collectives, so the first one speaks for them."""
+    if os.environ.get("RANK", "0") == "0" and os.getpid() == pid:
+        if path:
+            report.save(path)
+        else:
+            print(report, file=sys.stderr)
+
+
+def _strict() -> Strict | None:
+    value = _setting("STRICT")
+    if value not in (None, "1", "forward"):
+        raise ValueError(f"HYPER_DTENSOR_STRICT must be 0, 1 or forward, not {value!r}")
+    return Strict(backward=value == "1") if value else None
+
+
+def _check() -> Check | None:
+    value, timeout = _setting("CHECK"), _setting("CHECK_TIMEOUT") or str(TIMEOUT)
+    if value not in (None, "1"):
+        raise ValueError(f"HYPER_DTENSOR_CHECK must be 0 or 1, not {value!r}")
+    if value and not timeout.replace(".", "", 1).isdigit():
+        raise ValueError(f"HYPER_DTENSOR_CHECK_TIMEOUT must be in seconds, not {timeout!r}")
+    # At exit the process group may be gone, and a rank that ends early is reported anyway.
+    return Check(float(timeout), meets_at_end=False) if value else None
