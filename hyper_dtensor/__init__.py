@@ -1,6 +1,10 @@
 """A sharded tensor for PyTorch: one device's results, plain speed, no hidden collective."""
 
+from hyper_dtensor.debug import switches as _switches
+from hyper_dtensor.debug.check import check
+from hyper_dtensor.debug.draw import draw
 from hyper_dtensor.debug.explain import explain
+from hyper_dtensor.debug.infer import infer
 from hyper_dtensor.debug.simulate import simulate
 from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.named import Layout
@@ -29,12 +33,15 @@ __all__ = [
     "ShardedTensor",
     "ShardingError",
     "accumulating",
+    "check",
     "compute_local_shape_and_global_offset",
     "compute_local_shape_and_global_offset_by_ceil_chunk",
     "distribute_tensor",
+    "draw",
     "empty",
     "explain",
     "full",
+    "infer",
     "init_device_mesh",
     "init_mesh",
     "ones",
@@ -48,3 +55,5 @@ __all__ = [
     "strict",
     "zeros",
 ]
+
+_switches.switch_on()

@@ -1,4 +1,4 @@
-"""Turn a `Call` into a `Plan`: the data that Python runs, native code replays and `strict` reads."""
+"""Turn a `Call` into a `Plan`: data that Python runs, native code replays and `strict` reads."""
 
 from __future__ import annotations
 

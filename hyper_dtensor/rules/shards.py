@@ -1,4 +1,4 @@
-"""What a composite may do with its tensors besides calling ops. The runtime supplies the methods."""
+"""What a composite may do with its tensors besides calling ops. The runtime has the methods."""
 
 from __future__ import annotations
 

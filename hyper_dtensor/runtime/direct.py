@@ -51,7 +51,7 @@ def specialize(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def _caller(runner: Runner, count: int, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-    """The kernel, given the arguments that the plan rewrites and the defaults that were left out."""
+    """The kernel, given the arguments that the plan rewrites and the omitted defaults."""
     plan, schema, kernel = runner.plan, runner.schema, runner.kernel
     if not plan.kernel and not plan.arguments:
         return kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from hyper_dtensor._compat import Op
 from hyper_dtensor.plan import planner
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite
-from hyper_dtensor.rules.schema import Schema, schema_of
+from hyper_dtensor.rules.schema import Schema, flatten, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, mixing, native, random, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner
@@ -69,7 +70,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
     known = _ops.get(id(op)) or _describe(op)
     key, shards, keywords, cells = _read(known, args, kwargs)
     entry = _plans.get(key)
-    is_quiet = not cells or _are_quiet(cells, known.schema)
+    is_quiet = not cells or _are_quiet(cells, known.schema, args)
     if is_quiet and entry and entry.direct:
         result = entry.direct(args, shards, keywords)
         if entry.teach:
@@ -94,11 +95,11 @@ def _read(
     if not kwargs:
         return tuple(key), shards, {}, cells
     key += kwargs
-    values = scan(kwargs.values(), map(known.schema.by_type.__contains__, kwargs), key, cells)
+    values = scan(kwargs.values(), [name in known.schema.by_type for name in kwargs], key, cells)
     return tuple(key), shards, dict(zip(kwargs, values, strict=True)), cells
 
 
-def _are_quiet(cells: list[Cell | Tensor], schema: Schema) -> bool:
+def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) -> bool:
     """Whether the op can run without a look at aliases or at plain tensors' gradients."""
     gates = 0
     for cell in cells:
@@ -108,9 +109,14 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema) -> bool:
             gates |= cell.gate
             if cell.gate & PENDING:  # even a view needs the memory to be there
                 cell.state.pending()
-    if schema.written:
-        return not gates and len(set(map(id, cells))) == len(cells)
-    return schema.is_view or not gates & (READ | SUM)
+    if not schema.written:
+        return schema.is_view or not gates & (READ | SUM)
+    if gates or len(set(map(id, cells))) == len(cells):
+        return not gates
+    if schema.written != {schema.arguments[0]}:
+        return False
+    uses = collections.Counter(map(id, cells))  # sources may alias each other, but no target
+    return all(uses[id(getattr(x, "_cell", None))] <= 1 for x in flatten(args[0]))
 
 
 def _carefully(

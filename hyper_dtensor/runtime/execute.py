@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides
 from hyper_dtensor.plan.planner import Plan
 from hyper_dtensor.plan.route import route
+from hyper_dtensor.rules import probe
 from hyper_dtensor.rules.schema import flatten, unflatten
 from hyper_dtensor.runtime import alias, buffers, holder, moves, transfer, watch
 from hyper_dtensor.runtime.holder import Held
@@ -79,7 +81,10 @@ class Runner:
             observer.fallback(self.plan.call)
         if self.schema.name not in _warned:
             _warned.add(self.schema.name)
-            message = f"{self.schema.name} has no sharding rule for these arguments, so it gathers them and runs replicated"
+            message = (
+                f"{self.schema.name} has no sharding rule for these arguments, "
+                "so it gathers them and runs replicated"
+            )
             warnings.warn(message, FallbackWarning, stacklevel=5)
 
     def _compute(self, named: Mapping[str, Any], shards: Sequence[Tensor]) -> Any:
@@ -100,30 +105,33 @@ class Runner:
 
     def _idle_result(self, device: torch.device) -> Any:
         call = self.plan.call
-        leaves = [
-            None if whole is None else buffers.neutral(spec or whole.spec, device)
-            for whole, spec in zip(call.outputs, self.plan.outputs or (), strict=True)
-        ]
-        rest = iter(leaves)
+        wholes = zip(call.outputs, self.plan.outputs or (), self._numbers, strict=True)
+        leaves = (
+            buffers.neutral(spec or whole.spec, device) if whole else number
+            for whole, spec, number in wholes
+        )
         results = [
-            [next(rest) for _ in r] if isinstance(r, list) else next(rest) for r in call.results
+            [next(leaves) for _ in r] if isinstance(r, list) else next(leaves) for r in call.results
         ]
-        for i, result in enumerate(_compat.schema(self.schema.op).returns):
-            if str(result.type) == "int":  # such as attention's seed, which can't be None
-                results[i] = 0
         return results[0] if len(results) == 1 else tuple(results) or None
+
+    @functools.cached_property
+    def _numbers(self) -> list[Any]:
+        """One device's results that are no tensors, such as attention's sequence lengths."""
+        call = self.plan.call
+        if all(call.outputs):
+            return [None] * len(call.outputs)
+        results = flatten(probe.blank_results(self.schema, call.arguments, call.mesh.device))
+        return [None if isinstance(result, Tensor) else result for result in results]
 
     def _write(
         self, result: Any, tensors: list[Tensor], shards: list[Tensor], cause: watch.Cause
     ) -> None:
         plan = self.plan
-        if (
-            plan.kernel
-            and not plan.is_idle
-            and self.schema.returned == (plan.call.operands[plan.written[0]].name,)
-        ):
-            if result is not shards[plan.written[0]]:  # a kernel written for the functional form
-                shards[plan.written[0]].copy_(result)
+        first = plan.written[0]
+        returns_it = self.schema.returned == (plan.call.operands[first].name,)
+        if plan.kernel and returns_it and not plan.is_idle and result is not shards[first]:
+            shards[first].copy_(result)  # the kernel was written for the functional form
         back = []
         for i in plan.written:
             x = tensors[i]

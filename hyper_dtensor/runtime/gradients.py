@@ -24,7 +24,7 @@ _CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 @contextlib.contextmanager
 def accumulating() -> Iterator[None]:
-    """A context in which `backward()` leaves gradients unreduced, for all micro-batches but the last.
+    """A context in which `backward()` leaves gradients unreduced: for all but the last micro-batch.
 
     The next backward pass outside it reduces the sum. A gradient that is read earlier is right too.
     """
@@ -37,16 +37,16 @@ def accumulating() -> Iterator[None]:
 
 
 def watch_leaf(x: Held) -> None:
-    if x.requires_grad and x.is_leaf and not _compat.is_tracing():
-        if _finish not in _compat.accumulation_hooks(x).values():
-            x.register_post_accumulate_grad_hook(_finish)
+    is_watched = _finish in _compat.accumulation_hooks(x).values()
+    if x.requires_grad and x.is_leaf and not is_watched and not _compat.is_tracing():
+        x.register_post_accumulate_grad_hook(_finish)
 
 
 def keep_plain(x: Tensor) -> None:
     """Give a plain tensor a plain gradient, though it met a sharded one."""
-    if torch.is_grad_enabled() and not _compat.is_tracing():
-        if _to_plain not in _compat.gradient_hooks(x).values():
-            x.register_hook(_to_plain)
+    is_hooked = _to_plain in _compat.gradient_hooks(x).values()
+    if torch.is_grad_enabled() and not is_hooked and not _compat.is_tracing():
+        x.register_hook(_to_plain)
 
 
 @torch.utils.hooks.unserializable_hook

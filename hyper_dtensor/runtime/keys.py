@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,28 +17,29 @@ _CONSTANTS = frozenset(
 
 
 def scan(
-    values: Iterable[Any], by_type: Iterable[bool], key: list[Any], cells: list[Cell | Tensor]
+    values: Iterable[Any], by_type: Sequence[bool], key: list[Any], cells: list[Cell | Tensor]
 ) -> list[Any]:
     """`values` with shards in place of tensors. Extends `key`.
 
     `cells` gets the tensors' cells, and the plain tensors that require a gradient.
     """
     shards = []
-    for value, loose in zip(values, by_type, strict=False):
+    for value in values:
         kind = type(value)
-        if isinstance(value, Held):
+        if kind is Held.concrete:
             key.append(value._spec)
-            if value._cell is not None:
-                cells.append(value._cell)
+            if (cell := value._cell) is not None:
+                cells.append(cell)
             value = value._local
         elif kind in _NUMBERS:
+            loose = by_type[len(shards)]
             # The second form is `is_ordinary`: all that a rule may know of an arithmetic scalar.
             key += kind, (value != 0 and value - value == 0) if loose else value
         elif kind in _CONSTANTS:
             key.append(value)
         elif kind is list or kind is tuple:
             key += list, len(value)
-            value = scan(value, (loose,) * len(value), key, cells)
+            value = scan(value, (by_type[len(shards)],) * len(value), key, cells)
         elif isinstance(value, Tensor):
             strides = value.stride() if value.layout is torch.strided else value.layout
             key += Tensor, value.shape, strides, value.dtype
