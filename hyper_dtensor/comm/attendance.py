@@ -13,8 +13,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hyper_dtensor.comm.failure import MissingRankError, missing_ranks
+from hyper_dtensor.comm.failure import MissingRankError, different_calls, missing_ranks
 from hyper_dtensor.comm.source import user_line
+from hyper_dtensor.errors import ShardingError
 
 PATIENCE = 0.25  # seconds that a rank waits before it tells the store
 GRACE = 3.0  # seconds for the living to arrive, when a call failed before its time was up
@@ -28,6 +29,10 @@ class Turn(NamedTuple):
     ranks: tuple[int, ...]
     call: str
     line: str
+
+    @property
+    def kind(self) -> str:
+        return self.call.partition(" ")[0]
 
 
 class Status(NamedTuple):
@@ -70,6 +75,19 @@ class Attendance:
         self._waiting = None
         self.publish()
 
+    def mismatch(self, turn: Turn) -> ShardingError | None:
+        """The error, if ranks wait in `turn` for different kinds of collective, which can't end."""
+        with contextlib.suppress(RuntimeError):
+            found = {rank: self.status(rank).waiting for rank in turn.ranks}
+            same = {
+                rank: other
+                for rank, other in found.items()
+                if other and (other.series, other.number) == (turn.series, turn.number)
+            }
+            if any(other.kind != turn.kind for other in same.values()):
+                return different_calls({r: f"{t.call} at {t.line}" for r, t in same.items()})
+        return None
+
     def error(self, turn: Turn, seconds_left: float = 0) -> MissingRankError | None:
         """Why `turn` failed, or None if everyone came."""
         try:
@@ -85,13 +103,13 @@ class Attendance:
         for rank, (_, waiting) in queue:  # which grows: a missing rank may wait for another
             if rank in states:
                 continue
-            states[rank] = "has died or stalled, or skipped the call"
+            states[rank] = "died, stalled or skipped the call"
             if waiting:
                 states[rank] = f"waiting in {waiting.call} at {waiting.line}"
                 queue += self.missing(waiting).items()
         if not missing:
             return None
-        return MissingRankError(missing_ranks(turn.call, turn.line, states, list(missing)))
+        return missing_ranks(turn.call, turn.line, states, list(missing))
 
 
 def lost_store(call: str, line: str) -> MissingRankError:

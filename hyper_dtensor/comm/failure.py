@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from hyper_dtensor.errors import ShardingError
 
-SAME_CALLS = "Every rank must make the same calls in the same order."
+_ADVICE = "Every rank must make the same calls in the same order."
 
 
 class MissingRankError(ShardingError, RuntimeError):
@@ -33,8 +33,13 @@ def by_rank(states: Mapping[int, str]) -> str:
     return "\n".join(f"  {name_ranks(ranks)}: {state}" for state, ranks in alike.items())
 
 
-def missing_ranks(call: str, line: str, states: Mapping[int, str], missing: list[int]) -> str:
-    return (
-        f"{name_ranks(missing)} did not arrive at {call}\n  at {line}\n"
-        f"{by_rank(states)}\n{SAME_CALLS}"
+def different_calls(calls: Mapping[int, str]) -> ShardingError:
+    return ShardingError(f"The ranks are in different calls.\n{by_rank(calls)}\n{_ADVICE}")
+
+
+def missing_ranks(
+    call: str, line: str, states: Mapping[int, str], missing: list[int]
+) -> MissingRankError:
+    return MissingRankError(
+        f"{name_ranks(missing)} did not arrive at {call}\n  at {line}\n{by_rank(states)}\n{_ADVICE}"
     )

@@ -78,17 +78,20 @@ class ProcessLink(Link):
 
     def _wait_long(self, work: Any, number: int, call: str) -> None:
         """In slices, between which Ctrl-C gets through. The backend enforces the timeout."""
-        start = time.monotonic()
-        with self._attendance.waiting(self._series, number, self.ranks, call) as turn:
+        start, attendance, look = time.monotonic(), self._attendance, 1.0
+        with attendance.waiting(self._series, number, self.ranks, call) as turn:
             while not work.is_completed():
-                _ends_soon(work)
+                if not _ends_soon(work) and time.monotonic() - start > look:
+                    look = min(2 * look, look + 10)
+                    if error := attendance.mismatch(turn):
+                        raise error
             try:
                 work.wait()
             except RuntimeError as cause:
                 timeout = groups.group_timeout(self.group) or timedelta()
                 left = timeout.total_seconds() - (time.monotonic() - start)
                 failed = RuntimeError(f"{call} failed at {turn.line}: {cause}")
-                raise self._attendance.error(turn, left) or failed from cause
+                raise attendance.mismatch(turn) or attendance.error(turn, left) or failed from cause
 
 
 def _ends_soon(work: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor._compat import groups
-from hyper_dtensor.comm.failure import SAME_CALLS, by_rank
+from hyper_dtensor.comm.failure import different_calls
 from hyper_dtensor.comm.group import Group
 from hyper_dtensor.comm.processes import SCRATCH, process_world
 from hyper_dtensor.comm.source import user_line
@@ -146,5 +146,5 @@ def meet(
     tags, lines, payloads = zip(*map(pickle.loads, found), strict=True)
     if len(set(tags)) > 1:
         calls = dict(zip(mesh.ranks, map("{} at {}".format, tags, lines), strict=True))
-        raise ShardingError(f"The ranks are in different calls.\n{by_rank(calls)}\n{SAME_CALLS}")
+        raise different_calls(calls)
     return list(payloads)

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_dtensor._compat import groups
-from hyper_dtensor.comm.attendance import PATIENCE, Attendance, lost_store, until
+from hyper_dtensor.comm import meeting
+from hyper_dtensor.comm.attendance import Attendance
 from hyper_dtensor.comm.backends import FAKE, backend_named
 from hyper_dtensor.comm.exit import drain_at_exit
 from hyper_dtensor.comm.link import ProcessLink
-from hyper_dtensor.comm.source import user_line
 from hyper_dtensor.comm.watch import Watch
 from hyper_dtensor.comm.world import Link, World
 from hyper_dtensor.errors import ShardingError
@@ -37,8 +37,8 @@ class ProcessWorld(World):
         self.watch: Watch | None = None
         # torchrun's store outlives the ranks that it restarts, and keeps their keys.
         life = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = dist.PrefixStore(f"hyper_dtensor/{life}", groups.default_store())
-        self._attendance = Attendance(self._store, self.rank)
+        store = dist.PrefixStore(f"hyper_dtensor/{life}", groups.default_store())
+        self._attendance = Attendance(store, self.rank)
         self._groups = {group}  # those that follow our timeout
         self._made: dict[tuple[tuple[int, ...], str], Any] = {}
         self._lock = threading.Lock()
@@ -72,7 +72,7 @@ class ProcessWorld(World):
             if watched and not self.watch:
                 # NCCL can block on the store's one connection while it looks for the others.
                 with contextlib.suppress(RuntimeError):
-                    self._attendance.store = self._store.clone()
+                    self._attendance.store = self._attendance.store.clone()
                 self.watch = Watch(self._attendance, lambda: self.timeout.total_seconds())
         return ProcessLink(group, backend, self._attendance, self.watch if watched else None)
 
@@ -94,34 +94,7 @@ class ProcessWorld(World):
         if self.fake:
             return [data] * len(ranks)
         seconds = self.timeout.total_seconds() if timeout is None else timeout
-        try:
-            return self._exchange(ranks, what, data, seconds, groups.digest((topic, sorted(ranks))))
-        except dist.DistError as cause:
-            raise lost_store(what, user_line()) from cause
-
-    def _exchange(
-        self, ranks: tuple[int, ...], what: str, data: Any, seconds: float, series: str
-    ) -> list[bytes]:
-        store, attendance = self._store, self._attendance
-        number = attendance.count(series)
-        keys, done = [f"{series}/{number}/{rank}" for rank in ranks], f"{series}/{number}/done"
-
-        def all_here() -> bool:
-            return store.check(keys)
-
-        store.set(f"{series}/{number}/{self.rank}", data)
-        if not until(all_here, min(PATIENCE, seconds)):
-            with attendance.waiting(series, number, ranks, what) as turn:
-                if not until(all_here, seconds - PATIENCE) and (error := attendance.error(turn)):
-                    store.add(done, 1)  # a latecomer need not wait for us
-                    raise error
-        found = store.multi_get(keys)
-        store.add(done, 1)
-        # The lowest rank leaves last, because it may be the one that serves the store.
-        if self.rank == min(ranks) and until(lambda: store.add(done, 0) == len(ranks), seconds):
-            for key in (*keys, done):
-                store.delete_key(key)
-        return found
+        return meeting.exchange(self._attendance, ranks, what, data, seconds, topic)
 
 
 _world: ProcessWorld | None = None

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor._compat.groups import GrouplessMesh
 from hyper_dtensor.comm.backends import GLOO
-from hyper_dtensor.comm.failure import SAME_CALLS, by_rank
+from hyper_dtensor.comm.failure import different_calls
 from hyper_dtensor.comm.reduction import fold
 from hyper_dtensor.comm.source import user_line
 from hyper_dtensor.comm.threads import Turns, Wait
@@ -134,7 +134,7 @@ class _SimulatedLink(Link):
                 rank: f"{call} of {_describe(sent)} at {line}"
                 for rank, (call, line, sent) in handle.posts.items()
             }
-            raise ShardingError(f"The ranks' collectives differ.\n{by_rank(states)}\n{SAME_CALLS}")
+            raise different_calls(states)
         index = self.ranks.index(self.world.rank)
         calls[index].output.detach().copy_(_result(calls, index))
 

@@ -151,14 +151,11 @@ def _default_device() -> str:
 def _start(kind: str, index: int | None, timeout: timedelta) -> None:
     backend = "gloo"
     if kind != "cpu":
-        shared = _local_ranks() > (_device_count(kind) if index is None else math.inf)
-        if shared and kind != "cuda":
-            raise ShardingError(f"device: {_local_ranks()} ranks, but fewer {kind} devices")
-        local = int(os.environ.get("LOCAL_RANK", 0)) % _device_count(kind)
-        getattr(torch, kind).set_device(local if index is None else index)
-        torch.empty(1, device=kind)  # until it is initialised, DeviceMesh picks a device itself
-        if not shared:  # NCCL refuses two ranks on one GPU
+        _select(kind, index)
+        if _local_ranks() <= _device_count(kind):
             backend = f"cpu:gloo,{kind}:{NATIVE_BACKENDS[kind].name}"
+        elif kind != "cuda":  # NCCL refuses two ranks on one GPU, but gloo takes CUDA tensors
+            raise ShardingError(f"device: {_local_ranks()} ranks, but fewer {kind} devices")
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:
@@ -167,3 +164,11 @@ def _start(kind: str, index: int | None, timeout: timedelta) -> None:
         )
     process_world().timeout = timeout
     own_the_exit()
+
+
+def _select(kind: str, index: int | None) -> None:
+    own = int(os.environ.get("LOCAL_RANK", 0)) % _device_count(kind)
+    if index not in (None, own) and _local_ranks() > 1:
+        raise ShardingError(f'device: pass "{kind}", and each rank gets a device by its LOCAL_RANK')
+    getattr(torch, kind).set_device(own if index is None else index)
+    torch.empty(1, device=kind)  # until it is initialised, DeviceMesh picks a device itself

@@ -162,5 +162,5 @@ class Turns:
         states = {}
         for index in wait.missing():
             other = self._ranks[index].wait
-            states[index] = f"waiting in {other.call} at {other.line}" if other else "has returned"
-        return MissingRankError(missing_ranks(wait.call, wait.line, states, list(states)))
+            states[index] = f"waiting in {other.call} at {other.line}" if other else "returned"
+        return missing_ranks(wait.call, wait.line, states, list(states))

@@ -14,6 +14,7 @@ from hyper_dtensor.comm.failure import name_ranks
 from hyper_dtensor.comm.simulated import Simulation
 from hyper_dtensor.comm.start import device_kind, init_mesh, mesh_shape
 from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.runtime import watch
 
 MAX_RANKS = 1024  # each is a thread
 
@@ -39,11 +40,18 @@ def simulate(
     size = math.prod(mesh_shape(axes, None))
     if size > MAX_RANKS:
         raise ShardingError(f"{', '.join(axes)}: at most {MAX_RANKS} ranks, not {size}")
+    carried = watch.carried()  # strict(), explain() and check() reach the ranks' threads
+
+    def body() -> T:
+        mesh = init_mesh(device=None, timeout=None, **axes)
+        with carried(mesh.get_rank()):
+            return fn(mesh)
+
     if not _one_at_a_time.acquire(blocking=False):
         raise ShardingError("simulate() is already running in this process")
     try:
         simulation = Simulation(size, device_kind(device))
-        results = simulation.run(lambda: fn(init_mesh(device=None, timeout=None, **axes)))
+        results = simulation.run(body)
     finally:
         _one_at_a_time.release()
     if simulation.turns.errors:
@@ -55,6 +63,6 @@ def _first(errors: dict[int, BaseException]) -> BaseException:
     (rank, error), *rest = errors.items()
     note = f"Raised on simulated rank {rank}"
     if alike := [other for other, raised in rest if type(raised) is type(error)]:
-        note += f", and a {type(error).__name__} on {name_ranks(alike)} too"
+        note += f", and the same type on {name_ranks(alike)}"
     vars(error).update(rank=rank, __notes__=[*getattr(error, "__notes__", ()), f"{note}."])
     return error

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from harness import Pool, started, torchrun
+from hyper_dtensor import ShardingError
 from hyper_dtensor.comm import MissingRankError, group_of, init_mesh, meet, mesh_of
 
 
@@ -17,9 +18,9 @@ def reduce(mesh, *axes):
     return group_of(mesh_of(mesh), axes).all_reduce(torch.ones(3), "sum", "mm").wait()
 
 
-def complaint(call):
+def complaint(call, kind=MissingRankError):
     """The error's text, with this file's line numbers turned into the names of their functions."""
-    with pytest.raises(MissingRankError) as caught:
+    with pytest.raises(kind) as caught:
         call()
     with open(__file__) as file:
         lines = file.readlines()
@@ -57,7 +58,7 @@ def test_a_skipped_collective_names_the_ranks_and_what_they_do_instead(expendabl
         'rank 1 did not arrive at all_reduce over mesh axis "tp" (mm)\n'
         "  at reduce\n"
         '  rank 1: waiting in all_reduce over mesh axis "dp" (mm) at reduce\n'
-        "  rank 3: has died or stalled, or skipped the call\n"
+        "  rank 3: died, stalled or skipped the call\n"
         "Every rank must make the same calls in the same order."
     )
 
@@ -80,6 +81,25 @@ def test_a_rank_that_misses_a_meeting(expendable):
     assert expendable(body)[3].startswith(
         'rank 1 did not arrive at from_local over mesh axes "dp", "tp"\n'
     )
+
+
+def test_an_extra_collective_is_named_long_before_the_timeout():
+    def body(mesh):
+        def program():
+            if mesh.get_rank() == 0:
+                group_of(mesh_of(mesh), (0,)).all_gather(torch.ones(1), [1, 1], "print").wait()
+            reduce(mesh, 0)
+
+        return complaint(program, ShardingError).splitlines()[:3]
+
+    here = "test_an_extra_collective_is_named_long_before_the_timeout"
+    lines = [
+        "The ranks are in different calls.",
+        f'  rank 0: all_gather over mesh axis "x" (print) at {here}',
+        '  rank 1: all_reduce over mesh axis "x" (mm) at reduce',
+    ]
+    with Pool() as pool:
+        assert pool.run(body, x=2, timeout=100) == [lines] * 2
 
 
 def test_a_slow_rank_is_no_error(gloo):

@@ -1,12 +1,15 @@
 """Ascend's ops on the stand-in device, and with `make test-npu` on real hardware."""
 
 import contextlib
+import copy
 import itertools
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from demo import PLAN, trainer
+from llama import Config, Llama
 
 import hyper_dtensor as hd
 import stand_in
@@ -187,3 +190,19 @@ def test_ops_that_arrive_whole(ascend):
             compare(lambda x, y, options=options: torch.kl_div(x, y, **options), mesh, x, y)
 
     ascend(body)
+
+
+def test_the_demo_model_trains_like_one_device(ascend):
+    def body(mesh):
+        config = Config(vocabulary=50, width=32, hidden=44, head_size=16, layers=1, context=8)
+        plain = Llama(config).to("npu")
+        steps = trainer(plain), trainer(hd.shard_module(copy.deepcopy(plain), mesh, PLAN))
+        tokens = torch.randint(50, (3, 9)).to("npu")
+        sharded = hd.distribute_tensor(tokens, mesh, ("dp", None))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", hd.FallbackWarning)
+            return [(steps[0](tokens), steps[1](sharded)) for _ in range(3)]
+
+    expected, actual = zip(*ascend(body)[0], strict=True)
+    assert actual == pytest.approx(expected, abs=1e-3)
+    assert actual[-1] < actual[0]

@@ -1,0 +1,205 @@
+"""`make test-gpu` runs these on two ranks: over NCCL with two GPUs, and over gloo on a shared one.
+
+What needs nothing of CUDA also runs on the CPU in `make test-all`, to keep the tests themselves
+working on machines without a GPU.
+"""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import hyper_dtensor as hd
+from collective_checks import check_extremes, check_moves, check_reductions
+from harness import Pool, assert_like_one_device, start_accelerator, whole
+from hyper_dtensor.comm import device_of, group_of, mesh_of
+
+GPUS = torch.cuda.device_count()
+gpu = pytest.mark.gpu
+
+
+def needs_a_gpu():
+    if not GPUS:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    needs_a_gpu()
+    with Pool(start_accelerator("cuda"), device="cuda") as pool:
+        yield functools.partial(pool.run, x=2)
+
+
+@pytest.fixture(scope="module")
+def nccl():
+    """A GPU per rank, which may be one rank. Gloo goes through the host, so it must synchronise."""
+    needs_a_gpu()
+    with Pool(start_accelerator("cuda"), device="cuda") as pool:
+        yield functools.partial(pool.run, x=min(GPUS, 2))
+
+
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=gpu), pytest.param("cpu", marks=pytest.mark.slow)]
+)
+def device(request):
+    if request.param == "cuda":
+        return request.getfixturevalue("cuda")
+    return functools.partial(request.getfixturevalue("gloo"), x=2)
+
+
+def training(mesh, **options):
+    """A model, the same one sharded, and for each a step that leaves its loss on the device."""
+    plain = nn.Sequential(nn.Linear(16, 30), nn.GELU(), nn.Linear(30, 16)).to(mesh.device_type)
+    plan = {"0.weight": ("x", None), "0.bias": ("x",), "2.weight": (None, "x")}
+    batch = torch.randn(5, 16, device=mesh.device_type)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        loss = (model(batch) - batch).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach()
+
+    models = plain, hd.shard_module(copy.deepcopy(plain), mesh, plan)
+    optimizers = [torch.optim.AdamW(model.parameters(), **options) for model in models]
+    return models, [functools.partial(step, *pair) for pair in zip(models, optimizers, strict=True)]
+
+
+def assert_same_weights(plain, sharded):
+    weights = list(map(whole, sharded.parameters()))
+    torch.testing.assert_close(weights, list(plain.parameters()), atol=1e-4, rtol=1e-4)
+
+
+@gpu
+def test_init_mesh_picks_a_device_and_a_backend(cuda):
+    found = cuda(lambda m: (device_of(mesh_of(m)).index, group_of(mesh_of(m), (0,)).backend.name))
+    assert found == ([(0, "nccl"), (1, "nccl")] if GPUS > 1 else [(0, "gloo")] * 2)
+
+
+@gpu
+@pytest.mark.parametrize("check", [check_moves, check_reductions, check_extremes])
+def test_collectives(cuda, check):
+    cuda(lambda mesh: check(mesh, (0,)))
+
+
+@gpu
+def test_a_collective_follows_its_stream(cuda):
+    def body(mesh):
+        group = group_of(mesh_of(mesh), (0,))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            flat = torch.zeros(1 << 22, device="cuda")
+            torch.cuda._sleep(200_000_000)  # the input is written long after the host moves on
+            pending = group.all_gather(flat.add_(1), [len(flat)] * 2, "test")
+            del flat
+            torch.zeros(1 << 22, device="cuda")  # would reuse the input's memory if it were free
+            return pending.wait().min().item()
+
+    assert cuda(body) == [1, 1]
+
+
+@gpu
+def test_a_warm_step_never_synchronises(nccl):
+    def body(mesh):
+        _, (_, step) = training(mesh, fused=True)
+        for _ in range(3):
+            step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loss = step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert loss.isfinite()
+
+    nccl(body)
+
+
+@gpu
+def test_a_warm_step_can_be_captured_as_a_graph(nccl):
+    def body(mesh):
+        models, (plain_step, step) = training(mesh, capturable=True, fused=True)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+        for _ in range(4):
+            graph.replay()
+        for _ in range(3 + 4):
+            plain_step()
+        assert_same_weights(*models)
+
+    nccl(body)
+
+
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_optimizer_kernels(device, option):
+    def body(mesh):
+        models, steps = training(mesh, **{option: True})
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", hd.FallbackWarning)
+            for step in steps * 3:
+                step()
+        assert_same_weights(*models)
+
+    device(body)
+
+
+def test_random_numbers_are_one_devices(device):
+    def program(x):
+        drawn = torch.rand_like(x), torch.randn_like(x), F.dropout(x, 0.3), x.sigmoid().bernoulli()
+        return *drawn, torch.rand(3, device=x.device)
+
+    def body(mesh):
+        for axes in [("x", None), (None, "x")]:
+            x = torch.randn(301, 67, device=mesh.device_type)
+            assert_like_one_device(program, mesh, (x, axes))
+
+    device(body)
+
+
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_fused_attention_stays_sharded(device, kernel):
+    def program(*inputs):
+        with sdpa_kernel(getattr(SDPBackend, kernel)), hd.strict():
+            return F.scaled_dot_product_attention(*inputs, is_causal=True)
+
+    def body(mesh):
+        def inputs(batch):
+            options = {"device": mesh.device_type, "dtype": torch.float16, "requires_grad": True}
+            return [torch.randn(batch, 3, 128, 64, **options) for _ in range(3)]
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                program(*inputs(1))
+        except RuntimeError:
+            return False
+        for batch, dim in [(3, 0), (1, 0), (2, 1)]:  # a batch of 1 leaves a rank idle
+            sharded = [(x, [hd.Shard(dim)]) for x in inputs(batch)]
+            assert_like_one_device(program, mesh, *sharded, atol=1e-2, rtol=1e-2)
+        return True
+
+    if not all(device(body)):
+        pytest.skip(f"this device has no {kernel}")
+
+
+def test_simulated_ranks_share_a_device(device):
+    def body(mesh):
+        def train(simulated):
+            models, steps = training(simulated)
+            for step in steps * 2:
+                step()
+            assert_same_weights(*models)
+
+        hd.simulate(train, device=mesh.device_type, x=3)
+
+    device(body)
