@@ -31,6 +31,7 @@ from hyper_dtensor.errors import ShardingError  # noqa: E402
 from hyper_dtensor.rules import derived, registry  # noqa: E402
 from hyper_dtensor.rules.notation import Row, parse_row  # noqa: E402
 from hyper_dtensor.rules.schema import Schema, overloads, schema_of  # noqa: E402
+from hyper_dtensor.runtime import storage  # noqa: E402
 
 # Other versions have other ops, so they can't tell a typo from an absence, nor write the reference.
 REFERENCE_TORCH = "2.13"
@@ -164,6 +165,7 @@ Generated from `ops/*.yaml` by `make rules`, for torch {REFERENCE_TORCH}.
 | coded | A rule in `hyper_dtensor/rules/coded/`. Calls that it passes on go to the op's rows. |
 | decomposes | Runs as other ops, each under its own rule. |
 | random | Draws one device's numbers, and each rank keeps its shard of them. |
+| runtime | Reads or changes metadata or storage, which the runtime does itself. |
 | replicated | Gathers its inputs and runs whole on every rank, with one `FallbackWarning`. |
 
 In-place and `out=` forms follow their base op. Ops that torch itself defines in terms of others,
@@ -222,6 +224,8 @@ def _fact_text(value: Any) -> str:
 
 def _ways(schema: Schema, by_name: dict[str, list[Entry]]) -> list[tuple[str, str]]:
     """How an op is handled, in the order in which the planner asks."""
+    if storage.handler(schema):
+        return [("runtime", "")]
     own = [entry for name in registry.names_of(schema) for entry in by_name.get(name, ())]
     found = [("coded", "")] if registry.coded_rules(schema) else []
     found += [_way(entry) for entry in own if not (entry.row and entry.row.misfit(schema))]

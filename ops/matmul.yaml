@@ -64,3 +64,10 @@
 - ops: _addmm_activation
   rule: ~m n, m _, _ n -> m n
   example: f32[2], f32[4, 5], f32[5, 2]
+
+# With one scale per matrix. The inner dim is whole because the result may have as few as 8 bits.
+- ops: _scaled_mm
+  rule: m _, _ n, (), (), n, () -> m n
+  example: >-
+    f32[4, 16].to(torch.float8_e4m3fn), f32[5, 16].to(torch.float8_e4m3fn).t(), f32[()], f32[()],
+    out_dtype=torch.float32

@@ -104,3 +104,7 @@
 - ops: renorm
   decompose: torch
   example: f32[4, 3, 2], 2, 0, 1.5
+
+- ops: batch_norm_backward
+  decompose: torch
+  example: f32[4, 2, 5], f32[4, 2, 5], f32[2], None, None, f32[2], f32[2], True, 1e-5, [True] * 3, u8[0]

@@ -48,16 +48,23 @@ class Across:
         # How many elements of one reduction each rank holds.
         self.sizes = [math.prod(local_size(self.spec.dims[d], at) for d in dims) for at in peers]
 
-    def collect(self, summary: Tensor, width: int = 1) -> Tensor:
+    def collect(self, *summaries: Tensor, width: int = 1) -> list[Tensor]:
         """The summaries of all ranks that hold elements, in a row along the first of `dims`.
 
-        A summary keeps the shard's other dims, and may have more after them. Along the first of
-        `dims` it has `width` entries, or as many as the rank has elements if those are fewer.
+        Summaries keep the shard's other dims. Along the first of `dims` they have `width` entries,
+        or as many as the rank has elements if those are fewer. They travel together, as bytes.
         """
+        shape, d = summaries[0].shape, self.dims[0]
         edges = (0, *itertools.accumulate(min(size, width) for size in self.sizes))
-        dims = self._dims_of(summary)
-        dims[self.dims[0]] = (factor(edges, self.axes, self.counts),)
-        return shard_of(with_whole(wrapped(self.x, summary, dims), self.dims[0]))
+        packed = torch.cat([_flat(s).view(torch.uint8).view(*shape, -1) for s in summaries], -1)
+        dims = self._dims_of(packed)
+        dims[d] = (factor(edges, self.axes, self.counts),)
+        found = shard_of(with_whole(wrapped(self.x, packed, dims), d))
+        parts = found.split([s.dtype.itemsize for s in summaries], -1)
+        return [
+            _flat(part).view(s.dtype).view(found.shape[:-1])
+            for part, s in zip(parts, summaries, strict=True)
+        ]
 
     def result(self, combined: Tensor) -> Tensor:
         """A sharded tensor from what all these ranks computed alike from the summaries."""
@@ -79,17 +86,22 @@ class Across:
         ]
 
 
+def _flat(x: Tensor) -> Tensor:
+    """A 1-d copy with stride 1, whatever the sizes, as a change of dtype needs."""
+    return x.clone(memory_format=torch.contiguous_format).view(x.numel())
+
+
 def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The biased variance and the mean over `dims`, which are kept, with one collective."""
     if not spec_of(x).is_split(*dims):
         return torch.var_mean(widened(x), list(dims), correction=0, keepdim=True)
     across, d = Across(x, dims), dims[0]
     local = torch.var_mean(widened(across.shard), across.dims, correction=0, keepdim=True)
-    variances, means = across.collect(torch.stack(local, -1)).unbind(-1)
+    variances, means = across.collect(*local)
     shares = [size / sum(across.sizes) for size in across.sizes if size]
-    weights = variances.real.new_tensor(shares).view(-1, *[1] * (x.ndim - d - 1))
+    weights = variances.new_tensor(shares).view(-1, *[1] * (x.ndim - d - 1))
     # Relative to one of the means, so that a constant has no variance whatever the rounding.
     origin = means.narrow(d, 0, 1).nan_to_num(0, 0, 0)
     mean = origin + (weights * (means - origin)).sum(d, keepdim=True)
-    variance = (weights * (variances.real + (means - mean).abs().square())).sum(d, keepdim=True)
+    variance = (weights * (variances + (means - mean).abs().square())).sum(d, keepdim=True)
     return across.result(variance), across.result(mean)

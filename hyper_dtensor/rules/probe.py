@@ -28,7 +28,7 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
     def blanks(on: str) -> list[Tensor]:
         return [torch.empty_strided(s.shape, s.strides, dtype=s.dtype, device=on) for s in specs]
 
-    # Meta tensors have no device, and the dtypes and shapes of auxiliary results often depend on it.
+    # Meta tensors have no device, on which the dtypes and shapes of extra results often depend.
     is_fake = len(schema.returned) > 1
     with _compat.no_dispatch_modes():
         try:
@@ -73,7 +73,6 @@ def _run(schema: Schema, arguments: Mapping[str, Any], tensors: Sequence[Tensor]
     for name, value in (("device", device), ("generator", None), ("pin_memory", None)):
         if named.get(name) is not None:
             named[name] = value
-    args, kwargs = schema.unbind(named)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the call itself gives them again
-        return schema.op(*args, **kwargs)
+        return schema.run(named)

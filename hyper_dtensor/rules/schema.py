@@ -40,6 +40,11 @@ class Schema:
         args = [named[name] for name in self.arguments[: self.positional]]
         return args, {name: named[name] for name in self.arguments[self.positional :]}
 
+    def run(self, named: Mapping[str, Any]) -> Any:
+        """Call the op with arguments by name."""
+        args, kwargs = self.unbind(named)
+        return self.op(*args, **kwargs)
+
     def walk(self, named: Mapping[str, Any], kind: type) -> Iterator[tuple[str, int | None, Any]]:
         """Each tensor argument of class `kind`, with its name and its index in a list."""
         for name in self.tensors:

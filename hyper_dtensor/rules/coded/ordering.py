@@ -33,7 +33,7 @@ def scan(call: Call) -> Decision | None:
     def run(x: Tensor, *_: Any, **__: Any) -> Tensor:
         across = Across(x, [d])
         found = accumulate(widened(across.shard.to(dtype)), d)
-        totals = accumulate(across.collect(found.narrow(d, -1, 1)), d)
+        totals = accumulate(across.collect(found.narrow(d, -1, 1))[0], d)
         if before := sum(size > 0 for size in across.sizes[: across.index]):
             found = join(totals.narrow(d, before - 1, 1), found)
         return wrapped(x, found, across.spec.dims)
@@ -57,8 +57,8 @@ def _topk(k: int, d: int, largest: bool, x: Tensor, *_: Any, **__: Any) -> tuple
     """The best of each rank's best. One more than `k` shows whether the last place is tied."""
     across = Across(x, [d])
     values, local = across.shard.topk(min(k + 1, across.shard.shape[d]), d, largest)
-    index = across.collect(across.positions(d, local), k + 1)
-    values, order = across.collect(values, k + 1).topk(k + 1, d, largest)
+    values, index = across.collect(values, across.positions(d, local), width=k + 1)
+    values, order = values.topk(k + 1, d, largest)
     best, following = values.narrow(d, 0, k), values.narrow(d, 1, k)
     if across.result((best == following) | (best.isnan() & following.isnan())).any():
         # The kernel's order among equal values follows no rule, so it must see the whole dim.

@@ -76,14 +76,14 @@ def norm(x: Tensor, dims: list[int], arguments: Arguments, order: str = "") -> T
     across = Across(x, dims)
     wide = torch.promote_types(arguments.get("dtype") or x.dtype, torch.float32)
     norm_of = functools.partial(torch.linalg.vector_norm, dim=dims, keepdim=True)
-    norms = across.collect(norm_of(across.shard, p, dtype=wide))
+    (norms,) = across.collect(norm_of(across.shard, p, dtype=wide))
     return across.result(norm_of(norms, p or 1))
 
 
 @_reduction("logsumexp")
 def logsumexp(x: Tensor, dims: list[int], _: Arguments) -> Tensor:
     across = Across(x, dims)
-    sums = across.collect(widened(across.shard).logsumexp(dims, keepdim=True))
+    (sums,) = across.collect(widened(across.shard).logsumexp(dims, keepdim=True))
     return across.result(sums.logsumexp(dims, keepdim=True))
 
 
@@ -107,7 +107,7 @@ def extremum(
         inner = math.prod(across.shard.shape[dim + 1 : dims[-1] + 1])
         index = index * x.shape[dim] + across.positions(dim, local // inner)
     kept = [1 if dim in dims else size for dim, size in enumerate(across.shard.shape)]
-    values, index = across.collect(values.view(kept)), across.collect(index.view(kept))
+    values, index = across.collect(values.view(kept), index.view(kept))
     index, order = index.sort(d)
     values, winner = best(values.gather(d, order), d, keepdim=True)
     found = across.result(index.gather(d, winner))

@@ -88,14 +88,32 @@ def repeat(call: Call) -> Decision:
     return Strategy([source], [out.placed(product([Factor(n), *dim]) for dim, n in pairs)])
 
 
+def _diagonal_shift(x: Spec) -> int | None:
+    """The diagonal of this rank's block on which the main one lies, if the shard is one block."""
+    rows, columns = x.dims[-2:]
+    if len(rows) > 1 or len(columns) > 1:
+        return None
+    return local_start(rows, x.mesh.coordinate) - local_start(columns, x.mesh.coordinate)
+
+
 @rule("tril", "triu")
 def triangle(call: Call) -> Decision | None:
     """A block of a triangle is a triangle about another diagonal."""
     x, out = call.first, call.output
-    rows, columns = x.dims[-2:]
-    if not x.is_split(-2, -1) or len(rows) > 1 or len(columns) > 1:
+    if not x.is_split(-2, -1) or (shift := _diagonal_shift(x)) is None:
         return None
-    shift = local_start(rows, x.mesh.coordinate) - local_start(columns, x.mesh.coordinate)
     diagonal = min(max(call["diagonal"], -x.shape[-2]), x.shape[-1]) + shift
     source, result = (spec.placed(x.dims, _sums(x)) for spec in (x, out))
     return Strategy([source], [result], lambda _: {"diagonal": diagonal})
+
+
+@rule("trace")
+def trace(call: Call) -> Decision | None:
+    x, out = call.first, call.output
+    if (shift := _diagonal_shift(x)) is None:
+        return None
+    source = x.placed(x.dims, _sums(x) if x.dtype == out.dtype else ())
+    partial = tuple(sorted([*source.partial, *((axis, "sum") for axis in x.sharded_axes)]))
+    return Strategy(
+        [source], [out.placed((), partial)], kernel=lambda _: lambda t: t.diagonal(shift).sum()
+    )

@@ -23,7 +23,7 @@ def _peak_and_mass(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         return [peak, ((values - origin).exp_() * masses).sum(dim, keepdim=True)]
 
     across = Across(x, [dim])
-    peak, mass = summarise(*across.collect(torch.stack(summarise(across.shard, 1), -1)).unbind(-1))
+    peak, mass = summarise(*across.collect(*summarise(across.shard, 1)))
     return across.result(peak), across.result(mass)
 
 

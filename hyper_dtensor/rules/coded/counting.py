@@ -1,0 +1,59 @@
+"""Histograms: the ranks agree on the bins, and each counts its own shard."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Composite, Decision
+from hyper_dtensor.rules.registry import rule
+from hyper_dtensor.rules.shards import assembled, moved, shard_of, spec_of, with_whole
+
+
+def _summed(x: Tensor, counts: Tensor) -> Tensor:
+    """The sum of the `counts` of all shards of `x`, left pending."""
+    source = spec_of(x)
+    spec = Spec.replicated(source.mesh, counts.shape, (1,), counts.dtype)
+    partial = tuple((axis, "sum") for axis in sorted(source.sharded_axes))
+    return assembled(x, counts, spec.placed(spec.dims, partial))
+
+
+def _range(x: Tensor) -> list[Any]:
+    return [bound.item() for bound in x.aminmax()]
+
+
+@rule("histc")
+def histc(call: Call) -> Decision | None:
+    def run(x: Tensor, bins: int, low: float, high: float) -> Any:
+        x = with_whole(x)
+        low, high = _range(x) if low == high else (low, high)
+        if not -torch.inf < low < high < torch.inf:
+            return NotImplemented  # an error, or a range that the kernel makes up
+        return _summed(x, shard_of(x).histc(bins, low, high))
+
+    return Composite(run) if call.first.sharded_axes and call.first.numel else None
+
+
+@rule("bincount")
+def bincount(call: Call) -> Decision | None:
+    def run(x: Tensor, weights: Tensor | None, minlength: int) -> Any:
+        x = with_whole(x)
+        low, high = _range(x)
+        if low < 0 or minlength < 0:
+            return NotImplemented
+        if weights is not None:
+            weights = shard_of(moved(weights, spec_of(weights).placed(spec_of(x).dims)))
+        # A last element gives every rank all the bins, and weighted counts their dtype.
+        shard, last = shard_of(x), max(high + 1, minlength)
+        padded = torch.cat([shard.long(), shard.new_full([1], last, dtype=torch.long)])
+        weights = None if weights is None else torch.cat([weights, weights.new_zeros(1)])
+        return _summed(x, padded.bincount(weights)[:last].clone())
+
+    x, weights = call.first, call["weights"]
+    is_integer = x.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    is_valid = is_integer and x.ndim == 1 and (weights is None or weights.shape == x.shape)
+    return Composite(run) if is_valid and x.sharded_axes and x.numel else None
