@@ -74,7 +74,7 @@ def check(*, timeout: float = TIMEOUT) -> contextlib.AbstractContextManager[None
 
 class _Mode(observing.TorchDispatchMode):
     def __init__(self, owner: Check) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.owner, self.writes = owner, replicas.Writes()
         self.meshes: dict[Mesh, None] = {}
 

@@ -116,7 +116,8 @@ def _runs(dim: Dim) -> Iterator[tuple[range, dict[int, int]]]:
     """Each run of positions that the same ranks hold, in order, with those ranks' coordinates."""
     *outer, last = dim
     for block in range(math.prod(f.size for f in outer)):
-        chunks, rest = [], block
+        chunks: list[int] = []
+        rest = block
         for f in reversed(outer):
             rest, i = divmod(rest, f.size)
             chunks.insert(0, sum(edge <= i for edge in f.edges) - 1)

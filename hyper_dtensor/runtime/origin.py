@@ -1,4 +1,4 @@
-"""Where in the user's program something happens. In backward, that is where its forward happened."""
+"""Where in the user's program something happens. For backward, that is its forward call."""
 
 from __future__ import annotations
 

@@ -56,14 +56,14 @@ class _Search:
         options = [list(dict.fromkeys(self._options(spec))) for spec in self.specs]
         choices: list[Sequence[Spec]] = []
         if math.prod(map(len, options)) <= _MAX_CHOICES:
-            choices = sorted(itertools.product(*options), key=self._moves)[:MAX_TRIALS]
+            choices += sorted(itertools.product(*options), key=self._moves)[:MAX_TRIALS]
         choices += [list(map(self._freed, self.specs)), [spec.reduced for spec in self.specs]]
         # Whole operands need no trial, and an op whose shapes depend on values allows none.
         best, lowest = [spec.gathered() for spec in self.specs], math.inf
         for choice in choices:
-            if (moves := self._moves(choice)) < lowest:
-                if (price := moves + self._try(choice)) < lowest:
-                    best, lowest = list(choice), price
+            moves = self._moves(choice)
+            if moves < lowest and (price := moves + self._try(choice)) < lowest:
+                best, lowest = list(choice), price
         found = zip(self.tensors, self.specs, best, strict=True)
         return [(x, new) for x, old, new in found if new is not old]
 
