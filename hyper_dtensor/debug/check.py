@@ -87,19 +87,28 @@ class _Mode(observing.TorchDispatchMode):
         tensors = [x for _, _, x in schema.walk(named, Tensor)]
         if _is_free(schema, tensors):
             result = op(*args, **kwargs)
+            draw = self._draw(schema, named, tensors)
         else:
             checked = _Op(self, schema, named, tensors)
             self.meshes[checked.mesh] = None
-            result = checked.run(args, kwargs)
+            result, draw = checked.run(args, kwargs), ""
         if not schema.is_view or schema.packet == "lift_fresh":
-            self._note(schema, named, result)
+            self._note(schema, named, result, draw)
         return result
 
-    def _note(self, schema: Schema, named: Mapping[str, Any], result: Any) -> None:
+    def _draw(self, schema: Schema, named: Mapping[str, Any], tensors: list[Tensor]) -> str:
+        """Where the random numbers in an unchecked op's results were drawn, if there are any."""
+        tensors = list(filter(_has_values, tensors))
+        if not schema.has_tag("nondeterministic_seeded"):
+            return next(filter(None, map(self.writes.draw_of, tensors)), "")
+        seed = (named.get("generator") or torch.default_generator).initial_seed()
+        return f"at {comm.user_line()} with seed {seed}"
+
+    def _note(self, schema: Schema, named: Mapping[str, Any], result: Any, draw: str) -> None:
         line = comm.user_line()
         for x in flatten([result, *(named[name] for name in schema.written)]):
             if isinstance(x, Tensor) and _has_values(x):
-                self.writes.note(x, line)
+                self.writes.note(x, line, draw)
                 if schema.packet in _UNINITIALIZED:  # so that its replicas are equal
                     holder.local_of(x).zero_()
 

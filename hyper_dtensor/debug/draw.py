@@ -80,10 +80,13 @@ class Drawing:
         return f"{self._spec} on {self._spec.mesh}", corner, note
 
     def __rich__(self) -> Any:
+        return self._table("SQUARE")
+
+    def _table(self, lines: str) -> Any:
         from rich import box, console, table, text
 
         title, corner, note = self._texts()
-        grid = table.Table(corner, box=box.SQUARE, show_lines=True, header_style="")
+        grid = table.Table(corner, box=getattr(box, lines), show_lines=True, header_style="")
         for column in self._columns:
             grid.add_column(column.label, justify="center")
         for row in self._rows:
@@ -95,7 +98,8 @@ class Drawing:
         from rich.console import Console
 
         out = io.StringIO()
-        Console(file=out, width=400, color_system=None, force_jupyter=False).print(self)
+        console = Console(file=out, width=400, color_system=None, force_jupyter=False)
+        console.print(self._table("ASCII2"))
         return out.getvalue().rstrip()
 
     def _repr_html_(self) -> str:

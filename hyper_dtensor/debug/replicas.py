@@ -19,20 +19,25 @@ MAX_WRITES = 1 << 16
 
 
 class Writes:
-    """The line that last wrote each piece of memory."""
+    """For each piece of memory, the line that last wrote it and the random draw that it came from."""
 
     def __init__(self) -> None:
-        self._lines: dict[int, str] = {}
+        self._known: dict[int, tuple[str, str]] = {}
 
-    def note(self, x: Tensor, line: str) -> None:
-        self._lines.pop(address := _address(x), None)
-        self._lines[address] = line
-        if len(self._lines) > MAX_WRITES:
-            self._lines = dict(list(self._lines.items())[MAX_WRITES // 2 :])
+    def note(self, x: Tensor, line: str, draw: str) -> None:
+        self._known.pop(address := _address(x), None)
+        self._known[address] = line, draw
+        if len(self._known) > MAX_WRITES:
+            self._known = dict(list(self._known.items())[MAX_WRITES // 2 :])
+
+    def draw_of(self, x: Tensor) -> str:
+        return self._known.get(_address(x), ("", ""))[1]
 
     def describe(self, x: Tensor) -> str:
-        line = self._lines.get(_address(x))
-        return f"last written at {line}" if line else "not written since check() began"
+        line, draw = self._known.get(_address(x), ("", ""))
+        if not line:
+            return "not written since check() began"
+        return f"last written at {line}" + f", from random numbers drawn {draw}" * bool(draw)
 
 
 def _address(x: Tensor) -> int:

@@ -127,7 +127,9 @@ def _purpose(each: Collective) -> str:
     if each.is_backward:
         return f"the backward of {each.call}" if each.call else "backward"
     return (
-        each.op if each.call in ("", each.op) or each.is_explicit else f"{each.op} in {each.call}"
+        each.op
+        if each.call in ("", each.op.rpartition(":")[2]) or each.is_explicit
+        else f"{each.op} in {each.call}"
     )
 
 

@@ -84,7 +84,7 @@ def _conflict(plan: Plan, index: int, step: Step) -> str:
             their_labels = facts and facts.inputs[i]
             if labels and their_labels and their_labels[theirs[0]] in [labels[d] for d in dims]:
                 return f"{name_dims(theirs)} of {other.title} {other.spec} is cut differently"
-            return f"so is {name_dims(theirs)} of {other.title} {other.spec}"
+            return f"{name_dims(theirs)} of {other.title} {other.spec} needs the same axis"
     for i, other in others if facts and labels else ():
         assert facts and labels
         for d, each in enumerate(facts.inputs[i] or ()):

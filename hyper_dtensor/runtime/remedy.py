@@ -70,15 +70,15 @@ class _Search:
     def _own_axes(self, spec: Spec) -> Collection[int]:
         return [axis for axis, name in enumerate(spec.mesh.names) if name in self.axes]
 
-    def _freed(self, spec: Spec) -> Spec:
-        """`spec` gathered and reduced over the axes that need a collective."""
-        keep = set(spec.mesh.axes).difference(self._own_axes(spec))
+    def _freed(self, spec: Spec, *axes: int) -> Spec:
+        """`spec` gathered and reduced over `axes`, or else over all that need a collective."""
+        keep = set(spec.mesh.axes).difference(axes or self._own_axes(spec))
         partial = tuple(entry for entry in spec.partial if entry[0] in keep)
         return spec.placed((restricted(dim, keep) for dim in spec.dims), partial)
 
     def _options(self, spec: Spec) -> Iterator[Spec]:
         freed = self._freed(spec)
-        yield from (spec, freed)
+        yield from (spec, freed, *(self._freed(spec, axis) for axis in self._own_axes(spec)))
         for other in (*(step.dst for step in self.steps), *self.specs):
             if (other.mesh, other.shape) == (spec.mesh, spec.shape) and not other.partial:
                 yield spec.placed(other.dims)

@@ -30,7 +30,8 @@ class Strict(watch.Observer):
         return origin.following()
 
     def permit(self, cause: watch.Cause, routes: watch.Routes) -> None:
-        if cause.is_explicit or (not self.backward and _compat.backward_id() >= 0):
+        is_backward = cause.op == "backward" or _compat.backward_id() >= 0
+        if cause.is_explicit or (is_backward and not self.backward):
             return
         if any(step.communicates for _, steps in routes for step in steps):
             with observing.no_function_modes(), watch.unobserved():
@@ -81,7 +82,7 @@ def _refusal(cause: watch.Cause, routes: watch.Routes) -> Iterator[str]:
 def _operands(call: TorchCall) -> Iterator[str]:
     rows = []
     for title, x in call.tensors():
-        name = naming.name_of(x)
+        name = naming.name_of(x) or naming.expression_of(x, call)
         kind = spec_now(x) if isinstance(x, Held) else f"plain {list(x.shape)}"
         rows.append((f"{title} = {name}" if name not in (None, title) else title, kind))
         if len(rows) == _MAX_ROWS:
@@ -91,12 +92,13 @@ def _operands(call: TorchCall) -> Iterator[str]:
 
 
 def _redistribute(name: str, spec: Spec) -> str:
-    mesh = naming.name_of_mesh(spec.mesh) or f"{name}.device_mesh"
-    return f"{name}.redistribute({mesh}, {source_text(spec)})"
+    mesh = naming.name_of_mesh(spec.mesh)
+    return f"{name}.redistribute({f'{mesh}, ' if mesh else 'placements='}{source_text(spec)})"
 
 
 def _name(call: TorchCall, x: Tensor) -> str:
-    return naming.name_of(x) or next(title for title, each in call.tensors() if each is x)
+    found = naming.name_of(x) or naming.expression_of(x, call)
+    return found or next(title for title, each in call.tensors() if each is x)
 
 
 def _call_fix(call: TorchCall, steps: list[Step]) -> list[str]:
@@ -122,7 +124,7 @@ def _view_fix(call: TorchCall | None, cause: watch.Cause) -> list[str]:
         link = alias.lineage(x._cell)[-2].state.link
         base = naming.find(lambda t, spec=link.source_spec: getattr(t, "_spec", None) is spec)  # type: ignore[misc]
         fix = _redistribute(base or "base", link.copy_spec)
-        return [f"{_name(call, x)} is a view of {link.source_spec}. Take it from a copy: {fix}"]
+        return [f"{_name(call, x)} is a view of {link.source_spec}. Take it from this copy: {fix}"]
     return []
 
 
@@ -133,6 +135,6 @@ def _backward_fix(cause: watch.Cause, name: str, spec: Spec, goal: Spec) -> Iter
         yield "Run backward() within hd.accumulating(), and then:"
         yield f"  {grad} = {_redistribute(grad, leaf._spec.reduced)}"
     elif node and name.startswith("grad") and observing.gradient_shapes(node)[0] == spec.shape:
-        fix = f"grad.redistribute(grad.device_mesh, {source_text(goal)})"
+        fix = _redistribute("grad", goal)
         yield f"Move the gradient of that call's result: result.register_hook(lambda grad: {fix})"
     yield "To let backward communicate as it needs, use strict(backward=False)."

@@ -2,21 +2,27 @@
 
 import linecache
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import hyper_dtensor as hd
 
+# Read now, as accepting a snapshot moves the lines.
+_SOURCES = {str(file): linecache.getlines(str(file)) for file in Path(__file__).parent.glob("*.py")}
+
 
 def placed(mesh, shape, *placements, dtype=None):
     """Random values that are the same on every rank, made without a collective."""
-    return hd.distribute_tensor(torch.randn(shape, dtype=dtype), mesh, placements, src_data_rank=None)
+    return hd.distribute_tensor(
+        torch.randn(shape, dtype=dtype), mesh, placements, src_data_rank=None
+    )
 
 
 def code_at(source):
     file, _, line = source.rpartition(":")
-    return linecache.getline(file, int(line)).strip()
+    return _SOURCES[file][int(line) - 1].strip()
 
 
 def portable(text):

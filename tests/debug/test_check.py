@@ -128,6 +128,17 @@ def test_plain_tensors_that_differ():
     assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
 
 
+def test_batches_drawn_with_different_seeds():
+    def body(mesh):
+        with hd.check():
+            torch.manual_seed(mesh.get_rank() % 2)
+            rows = torch.randint(100, (4,))
+            batch = hd.distribute_tensor(rows.float(), mesh, ("dp",), src_data_rank=None)
+            return error_of(lambda: batch.exp())
+
+    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+
+
 @pytest.mark.parametrize(("value", "fails"), [(1 + 1e-7, False), (1.001, True), (torch.nan, True)])
 def test_replicas_may_differ_by_rounding_only(value, fails):
     def body(mesh):
@@ -302,7 +313,9 @@ def aliases(mesh):
 
 
 def submeshes(mesh):
-    own = hd.ShardedTensor.from_local(torch.ones(2) * mesh.get_local_rank("dp"), mesh["tp"], ("tp",))
+    own = hd.ShardedTensor.from_local(
+        torch.ones(2) * mesh.get_local_rank("dp"), mesh["tp"], ("tp",)
+    )
     for _ in range(1 + mesh.get_local_rank("dp")):
         own.sum().item()
     return placed(mesh["tp"], 4, "tp") + placed(mesh["dp"], 4, "dp")

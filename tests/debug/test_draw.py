@@ -54,7 +54,10 @@ def test_the_picture_is_true(placements):
         return x.to_local().tolist(), hd.draw(x, show=False)._repr_html_()
 
     shards, pages = zip(*hd.simulate(body), strict=True)
-    runs, cells = re.findall(r"<th>(\d+):(\d+)", pages[0]), re.findall(r">(rank[^<]*)</td", pages[0])
+    runs, cells = (
+        re.findall(r"<th>(\d+):(\d+)", pages[0]),
+        re.findall(r">(rank[^<]*)</td", pages[0]),
+    )
     for rank, shard in enumerate(shards):
         held = [run for run, cell in zip(runs, cells, strict=True) if str(rank) in cell]
         assert [i for start, stop in held for i in range(int(start), int(stop))] == shard

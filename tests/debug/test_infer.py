@@ -37,7 +37,9 @@ def test_a_large_mesh_and_terabytes():
     big = hd.Layout((64, 8), ("dp", "tp"))
     x, up = ((4096, 8192, 16384), big("dp", None, None)), ((65536, 16384), big("tp", None))
     down = ((16384, 65536), big(None, "tp"))
-    found = hd.infer(lambda x, up, down: x + F.linear(F.linear(x, up).relu(), down).tanh(), x, up, down)
+    found = hd.infer(
+        lambda x, up, down: x + F.linear(F.linear(x, up).relu(), down).tanh(), x, up, down
+    )
     assert [(c.kind, c.axis, c.nbytes) for c in found.collectives] == [("all_reduce", "tp", 2**35)]
     assert not torch.distributed.is_initialized()
 

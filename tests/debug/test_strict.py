@@ -1,6 +1,7 @@
 """The errors of strict(), and that their fixes work when pasted."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -52,7 +53,9 @@ def run(code, variables):
 
 
 def paste(message, variables):
-    fixes = re.findall(r"^(?:Use this in place of (\S+):|Write to a copy: (\S+) =) (.*)$", message, re.M)
+    fixes = re.findall(
+        r"^(?:Use this in place of (\S+):|Write to a copy: (\S+) =) (.*)$", message, re.M
+    )
     assert fixes, message
     for read, written, fix in fixes:
         run(f"{read or written} = {fix}", variables)
@@ -93,7 +96,7 @@ PROGRAMS = [
     "torch.add(columns, 1, out=rows)",
     "torch._foreach_add_([rows, both], [columns, nested])",
     "rows[1] = 3.0",
-    "rows[[0, 5]] = columns[:2]",
+    "rows[[0, 5, 1, 2, 3, 4]] = columns",
     "rows.as_strided((3, 3), (1, 2))",
 ]
 
@@ -121,6 +124,23 @@ def test_message(ranks):
         return message
 
     assert_expected_inline(same_everywhere(ranks(body)), """""")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the columns of an instruction")
+def test_an_operand_without_a_name_is_quoted():
+    def body(mesh):
+        x, y = placed(mesh, (6, 4), "dp", None), placed(mesh, (6, 4), None, "dp")
+        programs = [
+            lambda: (x.t() @ x).relu(),
+            lambda: x.exp() + y.exp(),
+            lambda: F.gelu(x.sum(0)),
+            lambda: torch.cat([x, -y], 1),
+            lambda: 2 ** x.sum(0),
+        ]
+        with hd.strict():
+            return "\n".join(error_of(program).splitlines()[-1] for program in programs)
+
+    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
 
 
 def test_a_parameter_is_named_as_in_the_plan():
