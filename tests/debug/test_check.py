@@ -51,7 +51,15 @@ def test_a_wrong_rule(ranks):
             (x + 1).sum().item()  # the ranks are still in step
         return message
 
-    assert_expected_inline(same_everywhere(ranks(body)), """""")
+    assert_expected_inline(
+        same_everywhere(ranks(body)),
+        """\
+checked::centered differs from one device.
+  at `message = error_of(lambda: op(x))`
+  checked::centered(f32[4@dp, 2])
+The result, f32[4@dp, 2], differs in 8 of 8 elements: at [0, 0] it is -1, not -3.
+Its rule is built in, so this is a bug in hyper_dtensor: please report it.""",
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -103,7 +111,15 @@ def test_an_op_that_raises_on_some_ranks():
                 op(-x.abs())
             return error_of(lambda: op(x))
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+checked::positive raised on some ranks only.
+  at `return error_of(lambda: op(x))`
+  ranks 0, 1: no error
+  ranks 2, 3: ArithmeticError: negative
+Its rule is built in, so this is a bug in hyper_dtensor: please report it.""",
+    )
 
 
 def test_replicas_that_differ(ranks):
@@ -115,7 +131,16 @@ def test_replicas_that_differ(ranks):
                 model[0].weight.detach().to_local()[0, 0] += 0.5
             return error_of(lambda: model(placed(mesh, (4, 2), "dp", None)))
 
-    assert_expected_inline(same_everywhere(ranks(body)), """""")
+    assert_expected_inline(
+        same_everywhere(ranks(body)),
+        """\
+mm has an operand whose replicas differ.
+  at `return error_of(lambda: model(placed(mesh, (4, 2), "dp", None)))`, in 0
+  mat2, from 0.weight, is f32[2, 4@tp]
+It must be the same along mesh axis "dp", but differs by up to 0.5: rank 3 from rank 1.
+  ranks 0, 1, 2: last written at `model[0].weight = nn.Parameter(hd.ones(4, 2, device_mesh=mesh, placements=("tp", None)))`
+  rank 3: last written at `model[0].weight.detach().to_local()[0, 0] += 0.5`""",
+    )
 
 
 def test_plain_tensors_that_differ():
@@ -136,7 +161,16 @@ def test_batches_drawn_with_different_seeds():
             batch = hd.distribute_tensor(rows.float(), mesh, ("dp",), src_data_rank=None)
             return error_of(lambda: batch.exp())
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+exp has an operand whose replicas differ.
+  at `return error_of(lambda: batch.exp())`
+  self, from batch, is f32[4@dp]
+It must be the same along mesh axis "tp", but differs by up to 9: rank 1 from rank 0, and rank 3 from rank 2.
+  ranks 0, 2: last written at `batch = hd.distribute_tensor(rows.float(), mesh, ("dp",), src_data_rank=None)`, from random numbers drawn at `rows = torch.randint(100, (4,))` with seed 0
+  ranks 1, 3: last written at `batch = hd.distribute_tensor(rows.float(), mesh, ("dp",), src_data_rank=None)`, from random numbers drawn at `rows = torch.randint(100, (4,))` with seed 1""",
+    )
 
 
 @pytest.mark.parametrize(("value", "fails"), [(1 + 1e-7, False), (1.001, True), (torch.nan, True)])
@@ -166,7 +200,15 @@ def test_ranks_that_run_different_ops(ranks):
         with hd.check():
             return error_of(program)
 
-    assert_expected_inline(same_everywhere(ranks(body)), """""")
+    assert_expected_inline(
+        same_everywhere(ranks(body)),
+        """\
+The ranks are in different calls.
+  rank 0: full_tensor(f32[4@dp] -> f32[4]) at `x.full_tensor()`
+  rank 1: mul(f32[4@dp], 3) at `x * 3`
+  ranks 2, 3: mul(f32[4@dp], 2) at `x * 2`
+Every rank must make the same calls in the same order.""",
+    )
 
 
 def test_a_rank_that_runs_one_op_more(ranks):
@@ -180,7 +222,14 @@ def test_a_rank_that_runs_one_op_more(ranks):
 
         return error_of(program)
 
-    assert_expected_inline(same_everywhere(ranks(body)), """""")
+    assert_expected_inline(
+        same_everywhere(ranks(body)),
+        """\
+The ranks are in different calls.
+  rank 0: sum(f32[4@dp]) at `x.sum()`
+  ranks 1, 2, 3: the end of check() at `with hd.check():`
+Every rank must make the same calls in the same order.""",
+    )
 
 
 @pytest.mark.slow

@@ -22,15 +22,47 @@ def picture(shape, *placements):
 
 
 def test_uneven_blocks():
-    assert_expected_inline(picture((5, 4), "dp", "tp"), """""")
+    assert_expected_inline(
+        picture((5, 4), "dp", "tp"),
+        """\
+f32[5@dp, 4@tp] on Mesh(dp=2, tp=2)
++------------+--------+--------+
+| dim 0 by 1 |  0:2   |  2:4   |
++------------+--------+--------+
+| 0:3        | rank 0 | rank 1 |
++------------+--------+--------+
+| 3:5        | rank 2 | rank 3 |
++------------+--------+--------+""",
+    )
 
 
 def test_terms_and_empty_shards():
-    assert_expected_inline(picture(1, hd.Partial(), hd.Shard(0)), """""")
+    assert_expected_inline(
+        picture(1, hd.Partial(), hd.Shard(0)),
+        """\
+f32[1@tp] +dp on Mesh(dp=2, tp=2)
++-------+-----------------+
+| dim 0 |       0:1       |
++-------+-----------------+
+|       | rank 0 + rank 2 |
++-------+-----------------+
+Nothing is on ranks 1, 3.""",
+    )
 
 
 def test_only_the_split_dims_of_many_are_drawn():
-    assert_expected_inline(picture((2, 3, 4, 5), "dp", None, "tp", None), """""")
+    assert_expected_inline(
+        picture((2, 3, 4, 5), "dp", None, "tp", None),
+        """\
+f32[2@dp, 3, 4@tp, 5] on Mesh(dp=2, tp=2)
++------------+--------+--------+
+| dim 0 by 2 |  0:2   |  2:4   |
++------------+--------+--------+
+| 0:1        | rank 0 | rank 1 |
++------------+--------+--------+
+| 1:2        | rank 2 | rank 3 |
++------------+--------+--------+""",
+    )
 
 
 def test_a_scalar_and_a_dim_in_many_runs():

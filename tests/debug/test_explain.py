@@ -53,7 +53,33 @@ def test_report_of_a_training_step():
             loss.backward()
         return portable(report)
 
-    assert_expected_inline(hd.simulate(body)[0], """""")
+    assert_expected_inline(
+        hd.simulate(body)[0],
+        """\
+5 collectives, 1.19 KiB per rank
+
+    1 KiB  all_reduce over dp, 1 x 1 KiB, for the backward of linear
+           1.down.weight.grad goes from f32[8, 16@tp] +dp to f32[8, 16@tp], with 3 more in one collective: its sum over mesh axis "dp" is pending, and a gradient ends in its parameter's layout
+           at `return self.down(hidden).sigmoid()`, in 1.down
+             return self.down(hidden).sigmoid()
+             linear(input f32[4@dp, 16@tp], weight f32[8, 16@tp])
+
+    128 B  all_reduce over tp, 2 x 64 B, for sigmoid
+           self goes from f32[4@dp, 8] +tp to f32[4@dp, 8]: its sum over mesh axis "tp" is pending, and sigmoid needs the total
+           at `return self.down(hidden).sigmoid()`, in 0 and 1 more
+             return self.down(hidden).sigmoid()
+
+     64 B  all_reduce over tp, 1 x 64 B, for the backward of tanh
+           grad_output goes from f32[4@dp, 8] +tp to f32[4@dp, 8]: its sum over mesh axis "tp" is pending, and tanh_backward needs the total
+           at `x = x.tanh()`, in 1
+             x = x.tanh()
+             tanh(self f32[4@dp, 8])
+
+      4 B  all_reduce over dp, 1 x 4 B, for backward
+           tensor goes from f32[] +dp to f32[]: its sum over mesh axis "dp" is pending, and the loss is reduced, so that any rank can read it
+           at `loss.backward()`
+             loss.backward()""",
+    )
 
 
 def test_reasons():
@@ -70,7 +96,17 @@ def test_reasons():
             x.redistribute(mesh, (None, None))
         return "\n".join(f"{each.op}: {each.reason}" for each in report.collectives)
 
-    assert_expected_inline(hd.simulate(body)[0], """""")
+    assert_expected_inline(
+        hd.simulate(body)[0],
+        """\
+add: other goes from f32[4, 6@dp] to f32[4@dp, 6]: dim 1 is split over mesh axis "dp", and dim 0 of self f32[4@dp, 6] needs the same axis
+add: other goes from f32[4@dp{1,3}, 6] to f32[4@dp, 6]: dim 0 is split over mesh axis "dp", and dim 0 of self f32[4@dp, 6] is cut differently
+sort: self goes from f32[4@dp, 6] to f32[4, 6@dp]: dim 0 is split over mesh axis "dp", and sort needs it whole
+exp: self goes from f32[6] max(dp) to f32[6]: its max over mesh axis "dp" is pending, and exp needs the total
+add_: self goes from f32[4@dp, 6] to f32[4, 6]: dim 0 is split over mesh axis "dp", and add_ computes in another layout than the one that it writes to
+tolist: tensor goes from f32[4@dp, 6] to f32[4, 6]: dim 0 is split over mesh axis "dp", and it needs the whole value
+redistribute: tensor goes from f32[4@dp, 6] to f32[4, 6]: dim 0 is split over mesh axis "dp", and another layout was asked for""",
+    )
 
 
 def test_one_collective_over_two_axes():
@@ -135,7 +171,27 @@ def test_fallbacks_and_json(tmp_path):
         return report
 
     report = hd.simulate(body)[0]
-    assert_expected_inline(portable(report), """""")
+    assert_expected_inline(
+        portable(report),
+        """\
+4 collectives, 1.61 KiB per rank
+
+ 1.56 KiB  all_gather over tp, 1 x 1.56 KiB, for full_tensor
+           tensor goes from f32[400@tp] to f32[400]: dim 0 is split over mesh axis "tp", and the whole tensor was asked for
+           at `large.full_tensor()`
+             with hd.explain() as report:
+
+     48 B  all_gather over dp, 3 x 16 B, for explained::twice
+           x goes from f32[4@dp] to f32[4]: dim 0 is split over mesh axis "dp", and explained::twice.default has no rule, so it runs replicated
+           at `twice(small)`
+             x = placed(mesh, (4, 8), "dp", None).requires_grad_()
+             twice(x f32[4@dp])
+
+These ops have no rule, and ran replicated:
+      3 x  explained::twice.default(x f32[4@dp])
+           at `twice(small)`
+             x = placed(mesh, (4, 8), "dp", None).requires_grad_()""",
+    )
     report.save(tmp_path / "report.json")
     saved = json.loads((tmp_path / "report.json").read_text())
     assert [(c["op"], c["nbytes"], c["count"]) for c in saved["collectives"]] == [

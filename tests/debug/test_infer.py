@@ -22,7 +22,12 @@ def test_collectives():
     found = hd.infer(torch.outer, ((5,), layout("dp")), ((3,), layout("dp"), torch.bfloat16))
     assert found.outputs == (layout("dp", None),)
     assert [(c.kind, c.axis, c.nbytes) for c in found.collectives] == [("all_gather", "dp", 6)]
-    assert_expected_inline(repr(found), """""")
+    assert_expected_inline(
+        repr(found),
+        """\
+f32[5@dp, 3]
+  all_gather over dp: other goes from bf16[3@dp] to bf16[3]: dim 0 is split over mesh axis "dp", and dim 0 of self f32[5@dp, 1] needs the same axis""",
+    )
 
 
 def test_lists_keywords_plain_tensors_and_several_results():

@@ -123,7 +123,16 @@ def test_message(ranks):
         assert torch.outer(a, b).full_tensor().shape == (5, 3)  # the group is still usable
         return message
 
-    assert_expected_inline(same_everywhere(ranks(body)), """""")
+    assert_expected_inline(
+        same_everywhere(ranks(body)),
+        """\
+outer needs a collective, and strict() forbids it.
+  at `message = error_of(lambda: (torch.outer(a, b), mesh))`
+  self = a  f32[5@dp]
+  vec2 = b  f32[3@dp]
+Its mul would all_gather f32[3@dp]: dim 0 is split over mesh axis "dp", and dim 0 of self f32[5@dp, 1] needs the same axis.
+Use this in place of b: b.redistribute(mesh, (None,))""",
+    )
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the columns of an instruction")
@@ -140,7 +149,15 @@ def test_an_operand_without_a_name_is_quoted():
         with hd.strict():
             return "\n".join(error_of(program).splitlines()[-1] for program in programs)
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+Use this in place of (x.t() @ x): (x.t() @ x).redistribute(placements=(None, None))
+Use this in place of y.exp(): y.exp().redistribute(placements=("dp", None))
+Use this in place of x.sum(0): x.sum(0).redistribute(placements=(None,))
+Use this in place of (-y): (-y).redistribute(placements=("dp", None))
+Use this in place of x.sum(0): x.sum(0).redistribute(placements=(None,))""",
+    )
 
 
 def test_a_parameter_is_named_as_in_the_plan():
@@ -150,7 +167,17 @@ def test_a_parameter_is_named_as_in_the_plan():
         with hd.strict():
             return error_of(lambda: model(x))
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+linear needs a collective, and strict() forbids it.
+  at `return error_of(lambda: model(x))`, in 0
+  input = x                 f32[64@dp, 4]
+  weight = model[0].weight  f32[8@dp, 4@tp]
+Its mm would all_to_all f32[4@tp, 8@dp]: dims 0, 1 are split over mesh axes "dp", "tp", and dim 0 of self f32[64@dp, 4] needs the same axis.
+Use this in place of model[0].weight: model[0].weight.redistribute(placements=(None, None))
+  or give "0.weight" that layout in the plan.""",
+    )
 
 
 def test_a_view_that_is_a_copy():
@@ -163,7 +190,15 @@ def test_a_view_that_is_a_copy():
             run("view = both.view(3, 8); both.add_(1); view + 1", variables)
         return message
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+add needs a collective, and strict() forbids it.
+  at program:1
+  self = view  f32[3@dp, (2 4@tp)]
+It would all_to_all view f32[6@dp, 4@tp]: dim 0 is split over mesh axis "dp", and a view that is a copy is read again after its base changed.
+view is a view of f32[6@dp, 4@tp]. Take it from this copy: both.redistribute(mesh, [hd.Shard(0, sizes=[4, 2]), hd.Shard(1)])""",
+    )
 
 
 def test_a_gradient_reduction():
@@ -180,7 +215,16 @@ def test_a_gradient_reduction():
         torch.testing.assert_close(w.grad.to_local(), x.full_tensor().sum(0))
         return message
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+The backward of mul needs a collective, and strict() forbids it.
+  at `loss = (x * w).sum()`
+It would all_reduce the gradient f32[4] +dp: its sum over mesh axis "dp" is pending, and a gradient ends in its parameter's layout.
+Run backward() within hd.accumulating(), and then:
+  w.grad = w.grad.redistribute(placements=(None,))
+To let backward communicate as it needs, use strict(backward=False).""",
+    )
 
 
 def test_a_collective_in_backward():
@@ -197,7 +241,15 @@ def test_a_collective_in_backward():
             step(re.search(r"result\.register_hook.*", message)[0])
         return message
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+The backward of tanh needs a collective, and strict() forbids it.
+  at `result = x.tanh()`
+Its tanh_backward would all_reduce f32[6@dp, 4] +tp: its sum over mesh axis "tp" is pending, and tanh_backward needs the total.
+Move the gradient of that call's result: result.register_hook(lambda grad: grad.redistribute(placements=("dp", None)))
+To let backward communicate as it needs, use strict(backward=False).""",
+    )
 
 
 def test_backward_can_be_allowed():
