@@ -144,29 +144,25 @@ def trainer(mesh):
     return step
 
 
-def test_a_step_makes_no_cycles_of_tensors():
-    def count():
-        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+def test_tensors_are_freed_without_the_cycle_collector():
+    steps = hd.simulate(lambda mesh: (step := trainer(mesh), step(0))[0])
 
-    def measured(mesh):
-        step, counts = trainer(mesh), []
-        for number in range(3):
-            step(number)
-        for number in range(2):
-            freed = weakref.ref(step(number))
-            assert freed() is None
-            for _ in range(5):
-                step(number)
-            placed(mesh, 4, ("dp", "tp")).full_tensor()
-            counts.append(count() if mesh.get_rank() == 0 else 0)
-        return counts
+    def body(mesh):
+        for number in range(1, 3):
+            assert weakref.ref(steps[mesh.get_rank()](number))() is None
+        with hd.explain(), hd.check():
+            x = placed(mesh, (6, 4), "dp", "tp")
+            x.view(3, 8).add_(1).sum(0).exp()
 
-    gc.disable()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
     try:
-        before, after = hd.simulate(measured)[0]
+        hd.simulate(body)
+        gc.collect()
+        assert not [each for each in gc.garbage if issubclass(type(each), torch.Tensor)]
     finally:
-        gc.enable()
-    assert after == before
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def growth(work, warm_up, count):
