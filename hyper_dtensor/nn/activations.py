@@ -1,27 +1,55 @@
-"""Hooks that bring a submodule's inputs and outputs into a layout."""
+"""Pins, which bring activations into a layout, and the hook that splits a model's batch."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import inspect
-import re
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from hyper_dtensor import _compat, comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
+from hyper_dtensor.layout.dim import axes_of, nested, restricted
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import placements_on, resolve
 from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.nn.draft import blaming
-from hyper_dtensor.runtime import boundary
+from hyper_dtensor.nn.data import checksum
+from hyper_dtensor.nn.patterns import blaming
+from hyper_dtensor.runtime import boundary, holder
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.nests import map_tensors, tensors_in
 from hyper_dtensor.runtime.watch import Cause
 
-Pin = Callable[[Tensor], Tensor]
+_COLUMNS = Cause("tensor_parallel", "column layers read all of it", is_explicit=True)
+_ROWS = Cause("tensor_parallel", "a row layer made it", is_explicit=True)
+_BATCH = Cause("data_parallel", "the batch is split", is_explicit=True)
+
+
+def spec_within(mesh: Mesh, x: Tensor) -> Spec:
+    """The layout of `x` on `mesh`. A plain tensor, or one on another mesh, counts as replicated."""
+    spec = holder.spec_on(mesh, x)
+    if spec.mesh is mesh:
+        return spec
+    if (axes := spec.mesh.axes_within(mesh)) is not None:
+        return spec.lifted(mesh, axes)
+    return Spec.replicated(mesh, spec.shape, spec.strides, spec.dtype)
+
+
+@functools.lru_cache(1024)
+def along(spec: Spec, axis: int, dim: int | None) -> Spec:
+    """`spec` with `axis` splitting `dim`, or nothing. The other axes do what they did."""
+    if dim is not None and axis in axes_of(spec.dims[dim]):
+        return spec
+    others = set(spec.mesh.axes) - {axis}
+    dims = [restricted(each, others) for each in spec.dims]
+    if dim is not None:
+        dims[dim] = nested(dims[dim], axis, spec.mesh.shape[axis])
+    return spec.placed(dims, tuple(entry for entry in spec.partial if entry[0] != axis))
 
 
 @dataclasses.dataclass
@@ -49,112 +77,93 @@ class ToLayout:
         return moved
 
 
-def check_port(module: nn.Module, port: str, subject: str) -> None:
-    """A port is "input" or "output", for the first tensor, or one with ".position" or ".name"."""
-    if not (found := re.fullmatch(r"(input|output)(?:\.(\w+))?", port)):
-        raise ShardingError(
-            f'plan: "{subject}": after the colon comes "input" or "output", '
-            'or one of them with a position or name, such as "input.mask" or "output.1"'
-        )
-    if found[1] == "input" and found[2] and not found[2].isdigit():
-        parameters = inspect.signature(module.forward).parameters
-        if found[2] not in parameters and not any(
-            p.kind == p.VAR_KEYWORD for p in parameters.values()
-        ):
-            raise ShardingError(
-                f'plan: "{subject}": {type(module).__name__}.forward has no argument '
-                f'"{found[2]}", only {", ".join(parameters)}'
-            )
+@dataclasses.dataclass(eq=False)
+class Region:
+    """The two ends of the stretches that tensor parallelism splits over `axis`."""
+
+    mesh: Mesh
+    axis: int
+    sequence_dim: int | None = None  # what `axis` splits outside them
+    _last: tuple[Any, ...] = ()
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Column layers that read one tensor share its gather, and its gradient's reduction."""
+        if torch.compiler.is_compiling():
+            return self._whole(x)
+        key = (id(x), _compat.version(x), torch.is_grad_enabled())
+        if self._last[:1] != (key,):
+            self._last = (key, x, self._whole(x))
+        whole: Tensor = self._last[2]
+        return whole
+
+    def _whole(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Held):
+            return x
+        goal = along(spec_within(self.mesh, x), self.axis, None)
+        whole: Tensor = boundary.redistribute(x, goal, _COLUMNS)
+        if whole is x and x.requires_grad and torch.is_grad_enabled():
+            whole = _ReduceGradient.apply(x, self)
+        return whole
+
+    def leave(self, x: Tensor) -> Tensor:
+        self.forget()
+        dim = self.sequence_dim
+        if dim is not None:  # with the tokens flattened, it is dim 0
+            dim = min(dim, x.ndim - 2) if x.ndim > 1 else None
+        goal = along(spec_within(self.mesh, x), self.axis, dim)
+        moved: Tensor = boundary.redistribute(x, goal, _ROWS)
+        return moved
+
+    def forget(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._last = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": ()}
 
 
-def attach(module: nn.Module, port: str, pin: Pin) -> None:
-    side, _, key = port.partition(".")
-    place: str | int = int(key) if key.isdigit() else key
-    if side == "output":
-        module.register_forward_hook(_OutputHook(place, pin))
-        return
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    module.register_forward_pre_hook(_InputHook(place, pin, names), with_kwargs=True)
+class _ReduceGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, region: Region) -> Tensor:
+        ctx.mesh, ctx.axis = region.mesh, region.axis
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        goal = along(spec_within(ctx.mesh, grad), ctx.axis, None)
+        return boundary.redistribute(grad, goal, _COLUMNS), None
 
 
 @dataclasses.dataclass(eq=False)
-class _InputHook:
-    place: str | int
-    pin: Pin
-    names: list[str]  # of the arguments that can come by position
+class SplitBatch:
+    """A forward pre-hook. `dims` has the dim of the arguments that each mesh axis splits."""
+
+    mesh: Mesh
+    dims: Mapping[int, int]
+    is_checked: bool = False
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        place = self.place
-        if place == "":
-            in_order = [*range(len(args)), *(n for n in self.names if n in kwargs), *kwargs]
-            given = {**dict(enumerate(args)), **kwargs}
-            place = next((key for key in in_order if isinstance(given[key], Tensor)), 0)
-        if place in self.names[: len(args)]:
-            place = self.names.index(place)
-        elif isinstance(place, int) and len(args) <= place < len(self.names):
-            place = self.names[place]
-        if isinstance(place, int) and place < len(args):
-            return (*args[:place], map_tensors(self.pin, args[place]), *args[place + 1 :]), kwargs
-        if place in kwargs:
-            return args, {**kwargs, place: map_tensors(self.pin, kwargs[place])}
-        return None  # an optional argument
+        tensors = tensors_in((args, kwargs))
+        if not torch.compiler.is_compiling() and not self.is_checked:
+            self._check([x for x in tensors if not isinstance(x, Held) and not x.is_meta])
+            self.is_checked = True
+        batch = next((x.shape for x in tensors if x.ndim), ())
+        return map_tensors(functools.partial(self._split, batch), (args, kwargs))
 
+    def _split(self, batch: tuple[int, ...], x: Tensor) -> Tensor:
+        goal = own = spec_within(self.mesh, x)
+        for axis, dim in sorted(self.dims.items()):
+            is_like_batch = dim < min(x.ndim, len(batch)) and x.shape[dim] == batch[dim]
+            if is_like_batch and axis not in own.sharded_axes and axis not in dict(own.partial):
+                goal = along(goal, axis, dim)
+        moved: Tensor = x if goal is own else boundary.redistribute(x, goal, _BATCH)
+        return moved
 
-@dataclasses.dataclass(eq=False)
-class _OutputHook:
-    place: str | int
-    pin: Pin
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if isinstance(output, Tensor) and self.place in ("", 0):
-            return self.pin(output)
-        parts, place = _parts(output), self.place
-        if place == "":
-            place = next((key for key, x in parts.items() if isinstance(x, Tensor)), 0)
-        if isinstance(place, int) and place not in parts and place < len(parts):
-            place = list(parts)[place]
-        if place not in parts:
+    def _check(self, plain: list[Tensor]) -> None:
+        """Catch the habit of giving each rank a batch of its own, which would train on a mix."""
+        digest = list(map(checksum, plain))
+        if any(other != digest for other in comm.meet(self.mesh, "the first forward", digest)):
             raise ShardingError(
-                f"plan: the output of {type(module).__name__} has no part {place!r}: "
-                f"it is a {type(output).__name__} with {list(parts)}"
+                "the ranks passed the model different plain tensors, but a plain tensor stands for "
+                "the whole batch. Join the ranks' batches with hd.global_batch(batch, mesh, axis)."
             )
-        return _rebuilt(output, {place: map_tensors(self.pin, parts[place])})
-
-
-def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `fn` applied to its tensors. A container in which nothing changes is kept."""
-    if isinstance(value, Tensor):
-        return fn(value)
-    mapped = ((key, old, map_tensors(fn, old)) for key, old in _parts(value).items())
-    changes = {key: new for key, old, new in mapped if new is not old}
-    return _rebuilt(value, changes) if changes else value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [x for part in _parts(value).values() for x in tensors_in(part)]
-
-
-def _parts(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, (tuple, list)):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return {}
-
-
-def _rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
-    if isinstance(value, tuple):
-        items = {**_parts(value), **changes}.values()
-        return getattr(type(value), "_make", type(value))(items)
-    new = copy.copy(value)
-    for key, part in changes.items():
-        if isinstance(value, (Mapping, list)):
-            new[key] = part  # type: ignore[index]
-        else:
-            object.__setattr__(new, key, part)
-    return new

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.layout.placement import Placement, Replicate
-from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.layout.named import resolve
+from hyper_dtensor.layout.placement import Placement, Shard
+from hyper_dtensor.nn import patterns
+from hyper_dtensor.nn.activations import Region, spec_within
+from hyper_dtensor.nn.ports import Pin
 
 ByAxis = Mapping[int, Placement]  # for some of the mesh's axes
 
@@ -41,15 +43,13 @@ class Draft:
             if nn.parameter.is_lazy(x):
                 raise ShardingError(f'module: "{name}" is lazy. Run the module once first.')
         # By tensor and not by name, so tied weights have one entry.
-        self.placements = {x: self._present(x) for x in self.tensors.values()}
-        self.pins: dict[tuple[nn.Module, str], Any] = {}  # see activations.py
-        self.batch: dict[int, Placement] = {}  # how the root's arguments are split
-        self.finishers: list[Callable[[], None]] = []  # run once the tensors are sharded
-
-    def _present(self, x: Tensor) -> list[Placement]:
-        if isinstance(x, Held) and (axes := x._spec.mesh.axes_within(self.mesh)) is not None:
-            return list(convert.placements_of(x._spec.lifted(self.mesh, axes)))
-        return [Replicate()] * len(self.mesh.shape)
+        self.placements = {
+            x: list(convert.placements_of(spec_within(mesh, x))) for x in self.tensors.values()
+        }
+        self.pins: dict[tuple[nn.Module, str], Pin] = {}  # by submodule and port
+        self.regions: dict[int, Region] = {}  # by the mesh axis of a tensor-parallel plan
+        self.batch: dict[int, int] = {}  # the dim of the root's arguments that each axis splits
+        self.finishers: list[Callable[[], object]] = []  # run once the tensors are sharded
 
     def axes(self, names: str | Sequence[str]) -> list[int]:
         listed = list(names) if isinstance(names, (tuple, list)) else [names]
@@ -59,6 +59,22 @@ class Draft:
         if not listed or len(set(listed)) < len(listed):
             raise ShardingError(f"plan: expected one or more different mesh axes, not {names!r}")
         return sorted(self.mesh.names.index(name) for name in listed)
+
+    def axis(self, name: str) -> int:
+        if not isinstance(name, str):
+            raise ShardingError(f"plan: expected the name of one mesh axis, not {name!r}")
+        return self.axes(name)[0]
+
+    def declared(self, attribute: str) -> dict[str, str]:
+        """What models say of their own layers and parameters, as in Hugging Face's `tp_plan`."""
+        names, found = [*self.modules, *self.parameters], {}
+        for prefix, module in reversed(self.modules.items()):  # so the outermost model decides
+            if isinstance(styles := getattr(module, attribute, None), Mapping):
+                for key, style in styles.items():
+                    glob = f"{prefix}.{key}".lstrip(".")
+                    matched = patterns.matches(glob, names)  # a star is one part of a name here
+                    found |= {n: str(style) for n in matched if n.count(".") == glob.count(".")}
+        return found
 
     def place(self, chosen: Mapping[str, ByAxis]) -> None:
         """Take one plan's placements, by tensor name, in place of earlier ones for those axes."""
@@ -75,10 +91,16 @@ class Draft:
                 self.placements[x][axis] = placement
 
 
-@contextlib.contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Say which part of a plan an error is about."""
-    try:
-        yield
-    except ShardingError as error:
-        raise ShardingError(f"plan: {subject}: {error}") from None
+def split_further(
+    placements: Sequence[Placement], shape: Sequence[int], mesh: Mesh, axes: Sequence[int]
+) -> list[Placement]:
+    """`placements` with `axes` splitting the shards again, on the first dim that divides well."""
+    options = []
+    for d in range(len(shape)):
+        outer = [p for _, p in convert.shards_of(placements, d)]
+        inner = Shard(d, blocks=outer[-1].blocks, order=outer[-1].order + 1) if outer else Shard(d)
+        option = [inner if axis in axes else p for axis, p in enumerate(placements)]
+        largest = math.prod(f.largest for dim in resolve(mesh, option, shape)[0] for f in dim)
+        options.append((largest, option))
+    least = min((largest for largest, _ in options), default=0)
+    return next((option for largest, option in options if largest <= 1.1 * least), [*placements])

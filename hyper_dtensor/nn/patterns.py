@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from hyper_dtensor.errors import ShardingError
 
@@ -39,6 +40,15 @@ def winners(matched: Mapping[str, Collection[str]]) -> dict[str, str]:
             if name not in found or sets[pattern] < sets[found[name]]:
                 found[name] = pattern
     return found
+
+
+@contextlib.contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Say which part of a plan an error is about."""
+    try:
+        yield
+    except ShardingError as error:
+        raise ShardingError(f"plan: {subject}: {error}") from None
 
 
 def _alternatives(pattern: str) -> list[str]:

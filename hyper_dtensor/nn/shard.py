@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from hyper_dtensor import comm
+from hyper_dtensor import _compat, comm
+from hyper_dtensor._compat import groups, modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.named import placements_on, resolve
-from hyper_dtensor.nn import activations, patterns
-from hyper_dtensor.nn.draft import Draft, ReadyPlan, blaming
+from hyper_dtensor.layout.placement import Replicate
+from hyper_dtensor.nn import activations, patterns, ports
+from hyper_dtensor.nn.draft import Draft, ReadyPlan, split_further
+from hyper_dtensor.nn.patterns import blaming
 from hyper_dtensor.runtime.create import distribute_tensor
+from hyper_dtensor.runtime.holder import Held
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def shard_module(
-    module: M, mesh: DeviceMesh, plan: Any = None, *, src_data_rank: int | None = 0
+    module: M | Callable[[], M],
+    mesh: DeviceMesh,
+    plan: Any = None,
+    *,
+    src_data_rank: int | None = 0,
 ) -> M:
     """Shard the parameters and buffers of `module` in place, and return it.
 
@@ -29,31 +40,113 @@ def shard_module(
     "head:output" gives the layout of a submodule's input or output. A bad plan changes nothing.
 
     Values come from the mesh's rank number `src_data_rank`, or with None from each rank's own copy.
+    `module` may also be a function that builds one. Each parameter is then sharded as it is made,
+    so no rank holds the whole model.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module: expected an nn.Module, not {type(module).__name__}")
-    draft = Draft(module, comm.mesh_of(mesh))
-    for each in sorted(_listed(plan), key=lambda each: each.stage):
-        each.edit(draft)
-    names: dict[Tensor, list[str]] = {}
-    for name, x in draft.tensors.items():
-        names.setdefault(x, []).append(name)
-        with blaming(_subject(name, x)):
-            if resolve(draft.mesh, draft.placements[x], x.shape)[1]:
-                raise ShardingError("a parameter or buffer can't be Partial")
-    for x, aliases in names.items():
+    home, steps = comm.mesh_of(mesh), _listed(plan)
+    is_built_here = callable(module) and not isinstance(module, nn.Module)
+    root: Any = _build(module, mesh, src_data_rank) if is_built_here else module
+    if not isinstance(root, nn.Module):
+        raise TypeError(
+            f"module: expected an nn.Module or a function that makes one, not {type(root).__name__}"
+        )
+    draft = Draft(root, home)
+    if is_built_here:
+        draft.placements = {x: [Replicate()] * mesh.ndim for x in draft.placements}
+    for step in sorted(steps, key=lambda step: step.stage):
+        step.edit(draft)
+    _check(draft)
+
+    def sharded(x: Tensor) -> Tensor:
         source = None if x.is_meta else src_data_rank
-        new: Tensor = distribute_tensor(x, mesh, draft.placements[x], src_data_rank=source)
-        if isinstance(x, nn.Parameter):
-            new = nn.Parameter(new, x.requires_grad)
-        for name in aliases:
-            owner, _, leaf = name.rpartition(".")
-            setattr(draft.modules[owner], leaf, new)
-    for (owner_module, port), pin in draft.pins.items():
-        activations.attach(owner_module, port, pin)
+        return distribute_tensor(x.detach(), mesh, draft.placements.pop(x), src_data_rank=source)
+
+    for each in (draft.tensors, draft.parameters, draft.buffers):
+        each.clear()  # so that each whole tensor is freed as soon as it is replaced
+    replace_tensors(root, sharded)
+    for (owner, port), pin in draft.pins.items():
+        ports.attach(owner, port, pin)
+    if draft.batch:
+        hook = activations.SplitBatch(home, draft.batch)
+        root.register_forward_pre_hook(hook, with_kwargs=True)
     for finish in draft.finishers:
         finish()
-    return module
+    return root  # type: ignore[return-value]
+
+
+def replace_tensors(root: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer, once however many names it has."""
+    names: dict[Tensor, list[str]] = {}
+    for listing in (root.named_parameters, root.named_buffers):
+        for name, x in listing(remove_duplicate=False):
+            names.setdefault(x, []).append(name)
+    while names:
+        old = next(iter(names))
+        aliases, new = names.pop(old), make(old)
+        if new is old:
+            continue
+        if isinstance(old, nn.Parameter):
+            new = _successor(old, new)
+        for name in aliases:
+            owner, _, leaf = name.rpartition(".")
+            setattr(root.get_submodule(owner), leaf, new)
+
+
+def _successor(old: Tensor, data: Tensor) -> Tensor:
+    """A parameter with `data`: the same object if possible, which optimizers may already hold."""
+    requires_grad, grad = old.requires_grad, old.grad
+    hooks = _compat.gradient_hooks(old), _compat.accumulation_hooks(old)
+    new = nn.Parameter(data, requires_grad=False)
+    attributes = {k: v for k, v in vars(old).items() if k not in ("_local", "_spec", "_cell")}
+    vars(new).update(attributes)
+    result = (old if modules.become(old, new) else new).requires_grad_(requires_grad)
+    registers = result.register_hook, result.register_post_accumulate_grad_hook
+    for found, register in zip(hooks, registers, strict=True):
+        for hook in found.values():
+            is_ours = getattr(hook, "__module__", "").startswith("hyper_dtensor.")
+            if requires_grad and not is_ours:
+                register(hook)
+    if grad is not None and not grad.is_meta:
+        result.grad = torch.empty_like(data).copy_(grad)
+    return result
+
+
+def _build(make: Callable[[], Any], mesh: DeviceMesh, source: int | None) -> Any:
+    """Call `make` with every parameter spread over all ranks: its name is not yet known."""
+    home, thread = comm.mesh_of(mesh), threading.get_ident()
+
+    def spread(owner: nn.Module, name: str, x: Tensor) -> Tensor | None:
+        if threading.get_ident() != thread or isinstance(x, Held) or nn.parameter.is_lazy(x):
+            return None
+        placements = split_further([Replicate()] * mesh.ndim, x.shape, home, home.axes)
+        return _successor(x, distribute_tensor(x.detach(), mesh, placements, src_data_rank=source))
+
+    with register_module_parameter_registration_hook(spread), comm.device_of(home):
+        return make()
+
+
+def _check(draft: Draft) -> None:
+    found = {}
+    for name, x in draft.tensors.items():
+        with blaming(_subject(name, x)):
+            _, partial = resolve(draft.mesh, draft.placements[x], x.shape)
+            if partial:
+                raise ShardingError("a parameter or buffer can't be Partial")
+        notes = ", on meta" * x.is_meta + ", frozen" * (
+            name in draft.parameters and not x.requires_grad
+        )
+        found[name] = f"{x.dtype} {list(x.shape)} with {draft.placements[x]}{notes}"
+    digests = comm.meet(draft.mesh, "shard_module", groups.digest(found))
+    if (odd := next((i for i, each in enumerate(digests) if each != digests[0]), None)) is not None:
+        here = draft.mesh.ranks.index(draft.mesh.rank_at(draft.mesh.coordinate))
+        both = comm.meet(draft.mesh, "shard_module", found if here in (0, odd) else None)
+        a, b = both[0], both[odd]
+        name = next((name for name in a | b if a.get(name) != b.get(name)), next(iter(a)))
+        raise ShardingError(
+            f'shard_module: the ranks\' modules or plans differ, first at "{name}".\n'
+            f"  rank {draft.mesh.ranks[0]}: {a.get(name, 'missing')}\n"
+            f"  rank {draft.mesh.ranks[odd]}: {b.get(name, 'missing')}"
+        )
 
 
 def _subject(name: str, x: Tensor) -> str:
@@ -77,12 +170,12 @@ def _listed(plan: Any) -> list[ReadyPlan]:
 
 def _follow(plan: Mapping[str, Any], draft: Draft) -> None:
     tensors: dict[str, list[str]] = {}
-    ports: dict[str, list[str]] = {}
+    pinned: dict[str, list[str]] = {}
     for key in plan:
         if isinstance(key, str) and ":" in key:
             pattern, _, port = key.partition(":")
             owners = patterns.select(pattern, "submodule", draft.modules)
-            ports[key] = [f"{owner}:{port}" for owner in owners]
+            pinned[key] = [f"{owner}:{port}" for owner in owners]
         else:
             what = "parameter or buffer"
             tensors[key] = patterns.select(key, what, draft.parameters, draft.buffers)
@@ -92,7 +185,7 @@ def _follow(plan: Mapping[str, Any], draft: Draft) -> None:
         with blaming(_subject(name, x) + f', matched by "{key}"' * (key != name)):
             chosen[name] = dict(enumerate(placements_on(draft.mesh, plan[key], x.ndim)))
     draft.place(chosen)
-    for name, key in patterns.winners(ports).items():
+    for name, key in patterns.winners(pinned).items():
         owner, _, port = name.partition(":")
-        activations.check_port(draft.modules[owner], port, key)
+        ports.check(draft.modules[owner], port, key)
         draft.pins[draft.modules[owner], port] = activations.ToLayout(key, draft.mesh, plan[key])

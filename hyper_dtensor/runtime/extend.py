@@ -1,14 +1,16 @@
-"""Ways to teach the runtime more: a row for a custom op, or a region written for shards."""
+"""`register_rule`: teach the runtime a custom op with one row."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from hyper_dtensor import _compat
+from hyper_dtensor import _compat, comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.rules import registry
 from hyper_dtensor.rules.schema import overloads, schema_of
 from hyper_dtensor.runtime.dispatch import forget_plans
+
+registered: dict[str, str] = {}  # for check(): each op's row, and where it was given
 
 
 def register_rule(op: Any, rule: str, **facts: Any) -> None:
@@ -27,4 +29,7 @@ def register_rule(op: Any, rule: str, **facts: Any) -> None:
     if not ops:
         raise ShardingError(f"register_rule: there is no op {op!r} that takes a tensor")
     registry.register([schema_of(each) for each in ops], rule, facts)
+    text = ", ".join([f'"{rule}"', *(f"{name}={value!r}" for name, value in facts.items())])
+    for each in ops:
+        registered[schema_of(each).name] = f"{text}, registered at {comm.user_line()}"
     forget_plans()

@@ -1,0 +1,72 @@
+"""Private APIs for running with no devices and no peers. Tried on torch 2.13."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hyper_dtensor import _compat
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def fake_world(size: int) -> Iterator[None]:
+    """Be rank 0 of a process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def fused_meta_attention() -> Iterator[None]:
+    """On meta, torch spells attention out, with a quadratic memory that accelerators never need."""
+    spelled_out = _compat.implicit_kernel(aten.scaled_dot_product_attention.default)
+
+    def attention(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        if q.ndim != 4 or q.shape[-1] != v.shape[-1]:
+            assert spelled_out
+            given = q, k, v, attn_mask, dropout_p, is_causal
+            return spelled_out(*given, scale=scale, enable_gqa=enable_gqa)
+        mask = attn_mask if attn_mask is None else attn_mask.to(q.dtype)
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attention, "AutogradMeta")
+        yield
+
+
+class PlainResults(TorchDispatchMode):
+    """Shows `see` what each op on plain tensors returns, also inside a subclass's ops."""
+
+    def __init__(self, see: Callable[[Any], None]) -> None:
+        super().__init__()
+        self.see = see
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented
+        result = op(*args, **kwargs or {})
+        self.see(result)
+        return result

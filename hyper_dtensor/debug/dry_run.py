@@ -1,0 +1,104 @@
+"""`dry_run`: the memory and traffic of one rank of a large job, with no devices."""
+
+from __future__ import annotations
+
+import gc
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from hyper_dtensor._compat import rehearsal
+from hyper_dtensor.comm.start import init_mesh, mesh_shape
+from hyper_dtensor.comm.world import World
+from hyper_dtensor.debug.explain import explain
+from hyper_dtensor.debug.report import Report, size_text
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.runtime.nests import tensors_in
+
+_SLACK = 1.002  # how far the peak may be underestimated
+
+
+@dataclass(frozen=True, repr=False)
+class DryRun:
+    """One step on rank 0, which holds the largest shards unless sizes are ragged."""
+
+    resident_nbytes: int  # between steps: parameters, optimizer state, and any kept gradients
+    peak_nbytes: int
+    nbytes_by_axis: dict[str | tuple[str, ...], int]  # as `explain()` counts them
+    report: Report
+
+    def __repr__(self) -> str:
+        counts = Counter(each.axis for each in self.report.collectives)
+        lines = [
+            f"memory per rank: {size_text(self.resident_nbytes)} between steps, "
+            f"{size_text(self.peak_nbytes)} at the peak"
+        ]
+        for axis, nbytes in self.nbytes_by_axis.items():
+            name = axis if isinstance(axis, str) else " and ".join(axis)
+            calls = f"{counts[axis]} collective{'s' * (counts[axis] != 1)}"
+            lines.append(f"over {name}: {size_text(nbytes)} per step, in {calls}")
+        return "\n".join(lines)
+
+
+def dry_run(prepare: Callable[[DeviceMesh], Callable[[], Any]], /, **axes: int) -> DryRun:
+    """Play one rank of a mesh with `axes` of any size, in this process.
+
+    `prepare(mesh)` builds and shards a model on `meta`, and returns a function that does one step.
+    That runs twice, since the first step creates the optimizer's state, and the second is measured.
+    """
+    size = math.prod(mesh_shape(axes, None))
+    if dist.is_initialized() or World.simulated:
+        raise ShardingError("dry_run needs a process that has no process group: run it by itself")
+    memory = _Memory()
+    with rehearsal.fake_world(size), rehearsal.fused_meta_attention():
+        mesh = init_mesh(device="cpu", timeout=None, **axes)
+        with rehearsal.PlainResults(memory.see):
+            step = prepare(mesh)
+            if not callable(step):
+                raise TypeError(f"prepare: it must return the step, not a {type(step).__name__}")
+            step()
+            gc.collect()
+            resident = memory.peak = memory.recount()
+            with explain() as report:
+                step()
+    traffic: Counter[str | tuple[str, ...]] = Counter()
+    for each in report.collectives:
+        traffic[each.axis] += each.nbytes
+    return DryRun(resident, memory.peak, dict(traffic.most_common()), report)
+
+
+class _Memory:
+    """The bytes of the live meta storages.
+
+    Storages also shrink with no op, so the running total is an upper bound until it is recounted.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: dict[weakref.ref[Any], int] = {}
+        self.total, self.peak = 0, 1 << 62  # nothing is recounted until the peak is reset
+
+    def see(self, result: Any) -> None:
+        for x in tensors_in(result):
+            if x.is_meta:
+                storage = x.untyped_storage()
+                key = weakref.ref(storage, self._freed)
+                self.total += storage.nbytes() - self.sizes.get(key, 0)
+                self.sizes[key] = storage.nbytes()
+        if self.total > self.peak * _SLACK:
+            self.peak = max(self.peak, self.recount())
+
+    def _freed(self, key: weakref.ref[Any]) -> None:
+        self.total -= self.sizes.pop(key, 0)
+
+    def recount(self) -> int:
+        for key in list(self.sizes):
+            if (storage := key()) is not None:
+                self.sizes[key] = storage.nbytes()
+        self.total = sum(self.sizes.values())
+        return self.total
