@@ -1,0 +1,170 @@
+"""A training step communicates what an expert would, and gradients end where they belong."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import hyper_dtensor as hd
+from harness import whole
+from hyper_dtensor.runtime import gradients
+from llama import Config, Llama
+
+CONFIG = Config(vocabulary=32, width=16, hidden=24, head_size=4, layers=3, context=8)
+MEGATRON = {"*.{query,key,value,gate,up}.weight": ("tp", None), "*.{out,down}.weight": (None, "tp")}
+
+
+def kinds(report):
+    return [each.kind for each in report.collectives]
+
+
+def twins(mesh, plan=None):
+    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 6), nn.Tanh(), nn.Linear(6, 3))
+    return model, hd.shard_module(copy.deepcopy(model), mesh, plan)
+
+
+def assert_same_gradients(model, sharded):
+    for want, got in zip(model.parameters(), sharded.parameters(), strict=True):
+        assert got.grad.placements == got.placements
+        torch.testing.assert_close(whole(got.grad), want.grad)
+
+
+def test_tensor_parallel_blocks_reduce_twice_in_each_direction():
+    def body(mesh):
+        model = hd.shard_module(Llama(CONFIG), mesh, MEGATRON)
+        tokens = torch.randint(32, (2, 8))
+        with hd.explain() as forward:
+            loss = model(tokens).square().mean()
+        with hd.explain() as backward:
+            loss.backward()
+        for report in (forward, backward):
+            found = [(each.kind, each.nbytes) for each in report.collectives]
+            assert found == [("all_reduce", 2 * 8 * 16 * 4)] * 2 * CONFIG.layers
+
+    hd.simulate(body, tp=4)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}], ids=str)
+def test_gradients_take_one_collective_clipping_one_and_the_optimizer_none(options):
+    def body(mesh):
+        model, sharded = twins(mesh, {"0.weight": ("tp", None), "2.weight": (None, "tp")})
+        optimizers = [torch.optim.AdamW(m.parameters(), **options) for m in (model, sharded)]
+        for _ in range(2):
+            x = torch.randn(9, 5)
+            model(x).sum().backward()
+            with hd.explain() as backward:
+                sharded(hd.distribute_tensor(x, mesh, ("dp", None))).backward(torch.ones(9, 3))
+            assert sum(each.op == "backward" for each in backward.collectives) <= 2
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            with hd.explain() as clipping:
+                got = nn.utils.clip_grad_norm_(sharded.parameters(), 0.5)
+            assert kinds(clipping) == ["all_reduce"]
+            torch.testing.assert_close(whole(got), norm)
+            assert_same_gradients(model, sharded)
+            with hd.strict():
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        torch.testing.assert_close([*map(whole, sharded.parameters())], [*model.parameters()])
+
+    hd.simulate(body, dp=2, tp=2)
+
+
+@pytest.mark.parametrize(("limit", "count"), [(2**20, 1), (150, 2), (1, 6)])
+def test_buckets_start_during_backward_and_later_passes_add_to_them(ranks, limit, count):
+    def body(mesh):
+        model, sharded = twins(mesh)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gradients, "BUCKET_BYTES", limit)
+            for _ in range(3):
+                x = torch.randn(6, 5)
+                model(x).backward(x[:, :3])
+                y = sharded(hd.distribute_tensor(x, mesh, ("dp", None)))
+                with hd.explain() as report:
+                    y.backward(x[:, :3])
+                assert kinds(report) == ["all_reduce"] * count
+                assert_same_gradients(model, sharded)
+
+    ranks(body, dp=4)
+
+
+def test_accumulating_reduces_only_after_the_last_micro_batch():
+    def body(mesh):
+        model, sharded = twins(mesh)
+
+        def micro_batch():
+            x = torch.randn(7, 5)
+            model(x).backward(x[:, :3])
+            sharded(hd.distribute_tensor(x, mesh, ("dp", None), src_data_rank=None)).backward(
+                x[:, :3]
+            )
+
+        for set_to_none in (False, True, True):
+            with hd.accumulating(), hd.strict():
+                micro_batch()
+                micro_batch()
+            torch.testing.assert_close(sharded[0].bias.grad.tolist(), model[0].bias.grad.tolist())
+            with hd.explain() as report:
+                micro_batch()
+            assert kinds(report) == ["all_reduce"]
+            assert_same_gradients(model, sharded)
+            model.zero_grad(set_to_none)
+            sharded.zero_grad(set_to_none)
+
+    hd.simulate(body, dp=3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_hooks_and_checkpointing_see_finished_gradients(reentrant):
+    def run(model, x):
+        seen = []
+        model[2].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad * 1))
+        for _ in range(2):
+            checkpoint(model[2:], model[:2](x), use_reentrant=reentrant).square().sum().backward()
+        return [whole(grad) for grad in seen]
+
+    def body(mesh):
+        model, sharded = twins(mesh, {"4.weight": (None, "dp")})
+        x = torch.randn(7, 5)
+        got = run(sharded, hd.distribute_tensor(x, mesh, ("dp", None)))
+        torch.testing.assert_close(got, run(model, x))
+        assert_same_gradients(model, sharded)
+
+    hd.simulate(body, dp=2)
+
+
+def test_gradients_that_were_made_before_backward_failed_are_whole():
+    def fail(_):
+        raise KeyError("midway")
+
+    def run(model, x):
+        hidden = model[:2](x)
+        hidden.register_hook(fail)
+        with pytest.raises(KeyError):
+            model[2:](hidden).sum().backward()
+        return whole(model[4].weight.grad)
+
+    def body(mesh):
+        model, sharded = twins(mesh)
+        x = torch.randn(7, 5)
+        got = run(sharded, hd.distribute_tensor(x, mesh, ("dp", None)))
+        torch.testing.assert_close(got, run(model, x))
+
+    hd.simulate(body, dp=2)
+
+
+def test_one_rank_alone_can_read_the_loss_after_backward(ranks):
+    def body(mesh):
+        model, sharded = twins(mesh)
+        x = torch.randn(7, 5)
+        loss = sharded(hd.distribute_tensor(x, mesh, ("dp", None))).square().mean()
+        loss.backward()
+        if mesh.get_rank() == 0:
+            assert f"{loss:.4f}" == f"{model(x).square().mean():.4f}"
+            assert loss.detach().item() == float(loss.detach())
+        return whole(sharded[0].bias.grad).tolist()
+
+    first, *others = ranks(body, dp=4)
+    assert others == [first] * 3
