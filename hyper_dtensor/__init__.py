@@ -3,12 +3,16 @@
 from hyper_dtensor.debug import switches as _switches
 from hyper_dtensor.debug.check import check
 from hyper_dtensor.debug.draw import draw
+from hyper_dtensor.debug.dry_run import dry_run
 from hyper_dtensor.debug.explain import explain
 from hyper_dtensor.debug.infer import infer
 from hyper_dtensor.debug.simulate import simulate
 from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.named import Layout
 from hyper_dtensor.layout.placement import Partial, Placement, Replicate, Shard
+from hyper_dtensor.nn import plans
+from hyper_dtensor.nn.data import global_batch
+from hyper_dtensor.nn.meta import materialize
 from hyper_dtensor.nn.shard import shard_module
 from hyper_dtensor.runtime.counter import shard_random
 from hyper_dtensor.runtime.create import distribute_tensor, empty, full, ones, rand, randn, zeros
@@ -19,6 +23,7 @@ from hyper_dtensor.runtime.geometry import (
     compute_local_shape_and_global_offset_by_ceil_chunk,
 )
 from hyper_dtensor.runtime.gradients import accumulating
+from hyper_dtensor.runtime.region import local_map
 from hyper_dtensor.runtime.start import init_device_mesh, init_mesh
 from hyper_dtensor.runtime.strict import strict
 from hyper_dtensor.runtime.tensor import ShardedTensor
@@ -38,13 +43,18 @@ __all__ = [
     "compute_local_shape_and_global_offset_by_ceil_chunk",
     "distribute_tensor",
     "draw",
+    "dry_run",
     "empty",
     "explain",
     "full",
+    "global_batch",
     "infer",
     "init_device_mesh",
     "init_mesh",
+    "local_map",
+    "materialize",
     "ones",
+    "plans",
     "rand",
     "randn",
     "register_rule",

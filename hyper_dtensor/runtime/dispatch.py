@@ -19,7 +19,7 @@ from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import Schema, flatten, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, mixing, native, random, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
-from hyper_dtensor.runtime.execute import Runner
+from hyper_dtensor.runtime.execute import Runner, counts_own_writes
 from hyper_dtensor.runtime.holder import PENDING, READ, SUM, Cell, Held
 from hyper_dtensor.runtime.keys import scan
 
@@ -33,6 +33,7 @@ class _Op:
     schema: Schema
     by_type: list[bool]
     handler: Handler | None  # for ops that are more than a plan; may return NotImplemented
+    counts_writes: bool
 
 
 @dataclass(slots=True)
@@ -75,14 +76,18 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
         result = entry.direct(args, shards, keywords)
         if entry.teach:
             entry.teach(result)
-        return result
-    return _carefully(known, args, kwargs or {}, key, is_quiet)
+    else:
+        result = _carefully(known, args, kwargs or {}, key, is_quiet)
+    if known.counts_writes:
+        torch.autograd.graph.increment_version([x for x in args[0] if not x.is_inference()])
+    return result
 
 
 def _describe(op: Op) -> _Op:
     schema = schema_of(op)
     by_type = [name in schema.by_type for name in schema.arguments]
-    known = _ops[id(op)] = _Op(schema, by_type, storage.handler(schema) or random.handler(schema))
+    handler = storage.handler(schema) or random.handler(schema)
+    known = _ops[id(op)] = _Op(schema, by_type, handler, counts_own_writes(schema))
     return known
 
 

@@ -16,7 +16,7 @@ from hyper_dtensor.layout.spec import Spec, same_strides
 from hyper_dtensor.plan.planner import Plan
 from hyper_dtensor.plan.route import route
 from hyper_dtensor.rules import probe
-from hyper_dtensor.rules.schema import flatten, unflatten
+from hyper_dtensor.rules.schema import Schema, flatten, unflatten
 from hyper_dtensor.runtime import alias, buffers, holder, moves, transfer, watch
 from hyper_dtensor.runtime.holder import Held
 
@@ -37,6 +37,8 @@ class Runner:
         takes_gaps = self.schema.has_tag("pointwise") or self.schema.packet in _TAKE_GAPS
         moved = [i for i, steps in enumerate(plan.inward) if steps and plan.inputs[i].is_dense]
         self.packs = [] if takes_gaps or self.schema.is_view else moved
+        names = [operand.name for operand in plan.call.operands]
+        self.outs = [i for i in plan.written if names[i] in self.schema.outs and not plan.outputs]
         self.is_regular = plan.outputs is not None  # results were always as the plan says
         self.is_fallback = plan.is_fallback
 
@@ -63,6 +65,9 @@ class Runner:
             self._report_fallback()
         for i in self.packs:
             shards[i] = buffers.packed(shards[i], plan.inputs[i])
+        for i in self.outs:
+            if isinstance(tensors[i], Held):  # the kernel may resize it
+                shards[i] = shards[i].clone()
         for i in self.blanks:
             shards[i] = buffers.blank(plan.inputs[i], shards[i].device)
         result = self._compute({**schema.replace(named, Tensor, shards), **plan.arguments}, shards)
@@ -132,20 +137,20 @@ class Runner:
         returns_it = self.schema.returned == (plan.call.operands[first].name,)
         if plan.kernel and returns_it and not plan.is_idle and result is not shards[first]:
             shards[first].copy_(result)  # the kernel was written for the functional form
-        back = []
-        for i in plan.written:
-            x = tensors[i]
-            if plan.outputs is None and shards[i].shape != plan.inputs[i].shape:  # a resized out=
-                if isinstance(x, Held):
-                    holder.rebind(x, holder.held_on(plan.call.mesh, shards[i]))
-            elif i in plan.outward:
-                back.append(i)
+        outs = [i for i in self.outs if isinstance(tensors[i], Held)]
+        back = [i for i in plan.outward if i not in outs]
         routes = [transfer.Move(self.names[i], shards[i], plan.outward[i]) for i in back]
         for i, value in zip(back, transfer.run(cause, routes) if back else (), strict=True):
             target = holder.local_of(tensors[i])
             buffers.assign(target, value.clone() if _compat.is_alias(value, target) else value)
         for i in plan.written:
-            alias.wrote(tensors[i], cause.op)
+            x, value = tensors[i], shards[i]
+            if i not in outs:
+                alias.wrote(x, cause.op)
+                continue
+            if x.shape != value.shape:
+                x.resize_(value.shape).as_strided_(value.shape, value.stride())
+            x.copy_(value)
 
     def _wrap(self, result: Any, named: Mapping[str, Any], first: Tensor) -> Any:
         returned = self.schema.returned
@@ -200,6 +205,11 @@ class Runner:
                 f"the rule of {self.schema.name} is wrong: it promises {spec}, whose shard here is "
                 f"{spec.local_shape}, but the op returned {leaf.dtype} {tuple(leaf.shape)}"
             )
+
+
+def counts_own_writes(schema: Schema) -> bool:
+    """Whether torch leaves it to the kernel, and so to us, to tell autograd of a write."""
+    return schema.packet.startswith("_foreach_") and "self" in schema.written
 
 
 def _is_whole(spec: Spec) -> bool:

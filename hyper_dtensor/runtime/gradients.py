@@ -96,7 +96,13 @@ def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
         return False
     if target._spec.partial or not _compat.is_accumulating_into(target):
         return False
-    _reducer().add(source, target, adds=True)
+    if _compat.get_inherited(_KEY) and source._spec.partial:  # the sum so far becomes a term
+        holder.rebind(
+            target, moves.copy_as(target, source._spec.with_strides(target.stride()), _CAUSE)
+        )
+        target.add_(source)
+    else:
+        _reducer().add(source, target, adds=True)
     return True
 
 

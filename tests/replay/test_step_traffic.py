@@ -73,7 +73,7 @@ def test_gradients_take_one_collective_clipping_one_and_the_optimizer_none(optio
 
 
 @pytest.mark.parametrize(("limit", "count"), [(2**20, 1), (150, 2), (1, 6)])
-def test_buckets_start_during_backward_and_later_passes_add_to_them(ranks, limit, count):
+def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limit, count):
     def body(mesh):
         model, sharded = twins(mesh)
         with pytest.MonkeyPatch.context() as patch:
@@ -81,13 +81,14 @@ def test_buckets_start_during_backward_and_later_passes_add_to_them(ranks, limit
             for _ in range(3):
                 x = torch.randn(6, 5)
                 model(x).backward(x[:, :3])
-                y = sharded(hd.distribute_tensor(x, mesh, ("dp", None)))
+                x = hd.distribute_tensor(x, mesh, ("dp", None))
+                y = sharded(x)
                 with hd.explain() as report:
                     y.backward(x[:, :3])
                 assert kinds(report) == ["all_reduce"] * count
                 assert_same_gradients(model, sharded)
 
-    ranks(body, dp=4)
+    gloo(body, dp=4)
 
 
 def test_accumulating_reduces_only_after_the_last_micro_batch():
@@ -105,7 +106,7 @@ def test_accumulating_reduces_only_after_the_last_micro_batch():
             with hd.accumulating(), hd.strict():
                 micro_batch()
                 micro_batch()
-            torch.testing.assert_close(sharded[0].bias.grad.tolist(), model[0].bias.grad.tolist())
+            torch.testing.assert_close(whole(sharded[0].bias.grad * 1), model[0].bias.grad)
             with hd.explain() as report:
                 micro_batch()
             assert kinds(report) == ["all_reduce"]

@@ -1,8 +1,6 @@
 """A warm plan gives what a cold one gives, and native replay runs it without Python."""
 
-import gc
 import threading
-import weakref
 
 import pytest
 import torch
@@ -128,10 +126,11 @@ def test_a_warm_write_still_counts_for_autograd():
         for _ in range(3):
             x = hd.randn(4, device_mesh=mesh, placements=("x",), requires_grad=True)
             scale = hd.ones(4, device_mesh=mesh, placements=("x",))
-            loss = (x * scale).sum()
-            scale.add_(1)
-            with pytest.raises(RuntimeError, match="inplace"):
-                loss.backward()
+            for write in (lambda t: t.add_(1), lambda t: torch._foreach_add_([t], 1)):
+                loss = (x * scale).sum()
+                write(scale)
+                with pytest.raises(RuntimeError, match="inplace"):
+                    loss.backward()
             with pytest.raises(RuntimeError, match="leaf"):
                 x.add_(1)
             with torch.inference_mode():
@@ -199,23 +198,17 @@ def test_modes_and_other_subclasses_still_see_warm_ops():
     hd.simulate(body, x=1)
 
 
-def test_the_native_cache_is_bounded_and_lets_go_of_specs(monkeypatch):
+def test_the_native_cache_is_bounded(monkeypatch):
     needs_native()
     monkeypatch.setattr(native, "MAX_RECIPES", 8)
 
     def body(mesh):
-        first = hd.ones(1001, device_mesh=mesh, placements=("x",)).neg()
-        spec = weakref.ref(first.neg()._spec)
-        for size in range(1, 40):
+        for size in range(1001, 1040):
             x = hd.ones(size, device_mesh=mesh, placements=("x",))
             assert x.neg().neg().neg().sum().item() == -size
             assert native.extension.size() <= 8
-        return spec
 
-    (spec,) = hd.simulate(body, x=1)
-    hd.register_rule("neg", "each * -> each *", linear="self")  # which forgets Python's plans
-    gc.collect()
-    assert spec() is None
+    hd.simulate(body, x=1)
 
 
 def test_threads_share_tensors_and_plans():

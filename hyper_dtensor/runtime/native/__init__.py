@@ -78,10 +78,14 @@ def lesson_of(runner: Runner | CompositeRunner) -> Callable[[Any], None] | None:
     if extension is None:
         return None
     name = runner.schema.op.name()
-    if isinstance(runner, CompositeRunner):
-        always = runner.is_implicit and not rules_for(runner.schema)
-        return (lambda _: extension.decompose(name)) if always else None
-    lesson = recipes.lesson_of(runner)
+    if isinstance(runner, Runner):
+        lesson = recipes.lesson_of(runner)
+    elif not runner.is_implicit:
+        return None
+    elif rules_for(runner.schema):
+        lesson = recipes.outline(runner.call)._replace(decomposes=True)
+    else:  # for any operands, so new shapes need no plan
+        return lambda _: extension.decompose(name)
     return lesson and (lambda result: extension.teach(name, lesson, result, MAX_RECIPES))
 
 

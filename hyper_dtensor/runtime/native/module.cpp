@@ -92,12 +92,6 @@ Miss* miss_of(const std::string& name) {
 
 SpecPtr optional_spec(py::handle object) { return object.is_none() ? nullptr : Spec::of(object); }
 
-Ints ints(py::handle values) {
-  Ints found;
-  for (py::handle n : values) found.push_back(n.cast<int64_t>());
-  return found;
-}
-
 c10::IValue argument(py::handle value) {
   if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
   if (py::isinstance<py::int_>(value)) return value.cast<int64_t>();
@@ -141,7 +135,9 @@ void teach(const std::string& name, py::handle lesson, py::handle result, size_t
       recipe->inputs.push_back(*spec);
     }
   }
-  if (op.facts.is_view) {
+  if (lesson.attr("decomposes").cast<bool>()) {
+    recipe->decomposes = true;
+  } else if (op.facts.is_view) {
     if (!learn_views(*recipe, call, result)) return;
   } else {
     for (py::handle item : lesson.attr("actions")) {
@@ -153,6 +149,7 @@ void teach(const std::string& name, py::handle lesson, py::handle result, size_t
     }
     for (py::handle spec : lesson.attr("outputs")) recipe->outputs.push_back(optional_spec(spec));
     recipe->returns_self = lesson.attr("returns_self").cast<bool>();
+    recipe->counts_writes = lesson.attr("counts_writes").cast<bool>();
     recipe->is_idle = lesson.attr("is_idle").cast<bool>();
   }
   cache.insert(call.hash(), std::move(recipe), limit);

@@ -46,9 +46,15 @@ struct View {
   int64_t offset, local_offset;
 };
 
+inline void decompose(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+}
+
 struct Recipe {
   c10::SmallVector<uint64_t, 16> key;
   std::vector<SpecPtr> inputs;  // keeps the addresses in the key taken
+
+  bool decomposes = false;
 
   std::vector<View> views;  // a view op needs only these two
   bool returns_list = false;
@@ -57,10 +63,12 @@ struct Recipe {
   std::vector<std::pair<size_t, c10::IValue>> arguments;
   std::vector<SpecPtr> outputs;  // null: left as it is
   bool returns_self = false;
+  bool counts_writes = false;  // to the list that is the first argument
   bool is_idle = false;  // there is one output, of zeros, and no kernel to run
 
   void run(const c10::OperatorHandle& op, const Call& call, size_t count,
            torch::jit::Stack& stack) const {
+    if (decomposes) return decompose(op, stack);
     const size_t base = stack.size() - count;
     // Letting go of a tensor that Python owns takes the GIL, so all of them go at once.
     c10::SmallVector<c10::IValue, 8> spent;
@@ -71,6 +79,11 @@ struct Recipe {
       spent.push_back(std::move(stack[base]));
       stack.resize(base);
       stack.push_back(std::move(result));
+    }
+    if (counts_writes && !spent.empty()) {
+      for (const c10::IValue& item : items(spent[0])) {
+        if (!item.toTensor().is_inference()) item.toTensor().unsafeGetTensorImpl()->bump_version();
+      }
     }
     if (returns_self) {
       stack.back() = std::move(spent[0]);

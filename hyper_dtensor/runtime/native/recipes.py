@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step
+from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.schema import flatten
 from hyper_dtensor.runtime import transfer
-from hyper_dtensor.runtime.execute import Runner
+from hyper_dtensor.runtime.execute import Runner, counts_own_writes
 
 KEEP, NARROW, NARROW_AND_PACK, ZEROS, BLANK = range(5)
 _MAX_ARGUMENTS = 64
@@ -22,11 +23,24 @@ class Lesson(NamedTuple):
     written: int
     is_view: bool
     inputs: list[Spec]
-    actions: list[Action | None]
-    arguments: dict[int, Any]
-    outputs: Sequence[Spec | None]
-    returns_self: bool
-    is_idle: bool
+    decomposes: bool = False  # torch's own definition runs, and the rest doesn't apply
+    actions: Sequence[Action | None] = ()
+    arguments: Sequence[tuple[int, Any]] = ()
+    outputs: Sequence[Spec | None] = ()
+    returns_self: bool = False
+    counts_writes: bool = False
+    is_idle: bool = False
+
+
+def outline(call: Call) -> Lesson:
+    """The part of a lesson from which the key is made."""
+    schema = call.schema
+
+    def mask(names: Collection[str]) -> int:
+        return sum(1 << i for i, name in enumerate(schema.arguments) if name in names)
+
+    inputs = [operand.spec for operand in call.operands]
+    return Lesson(mask(schema.by_type), mask(schema.written), schema.is_view, inputs)
 
 
 def lesson_of(runner: Runner) -> Lesson | None:
@@ -52,19 +66,12 @@ def lesson_of(runner: Runner) -> Lesson | None:
     ]
     if None in actions or any(plan.inward[i] for i in plan.written):
         return None
-
-    def mask(names: Collection[str]) -> int:
-        return sum(1 << i for i, name in enumerate(schema.arguments) if name in names)
-
-    return Lesson(
-        by_type=mask(schema.by_type),
-        written=mask(schema.written),
-        is_view=schema.is_view,
-        inputs=[operand.spec for operand in plan.call.operands],
+    return outline(plan.call)._replace(
         actions=actions,
-        arguments={schema.arguments.index(name): v for name, v in plan.arguments.items()},
+        arguments=[(schema.arguments.index(name), v) for name, v in plan.arguments.items()],
         outputs=plan.outputs,
         returns_self=returns_self,
+        counts_writes=counts_own_writes(schema),
         is_idle=plan.is_idle and not schema.is_view,
     )
 

@@ -82,9 +82,7 @@ class Kernel : public c10::OperatorKernel {
       if (replay(handle, keys, count, *stack)) return;
     }
     if (is_early_) return next_.callBoxed(handle, keys, stack);
-    if (status == Op::DECOMPOSES) {
-      return handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-    }
+    if (status == Op::DECOMPOSES) return decompose(handle, *stack);
     Miss miss{op_, is_ours ? arguments.vec() : torch::jit::Stack()};
     next_.callBoxed(handle, keys, stack);
   }

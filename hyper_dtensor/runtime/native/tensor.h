@@ -31,6 +31,12 @@ inline void drop(py::object& object) {
   }
 }
 
+inline Ints ints(py::handle values) {
+  Ints found;
+  for (py::handle n : values) found.push_back(n.cast<int64_t>());
+  return found;
+}
+
 // What replay needs of a Python Spec. There is one per Spec, so its address can be a key.
 struct Spec {
   py::object object;
@@ -49,16 +55,11 @@ struct Spec {
     if (auto it = known().find(object.ptr()); it != known().end()) {
       if (auto alive = it->second.lock()) return alive;
     }
-    auto ints = [&](const char* name) {
-      Ints found;
-      for (py::handle n : object.attr(name)) found.push_back(n.cast<int64_t>());
-      return found;
-    };
     auto spec = std::make_shared<Spec>();
-    spec->sizes = ints("shape");
-    spec->strides = ints("strides");
-    spec->local_sizes = ints("local_shape");
-    spec->local_strides = ints("local_strides");
+    spec->sizes = ints(object.attr("shape"));
+    spec->strides = ints(object.attr("strides"));
+    spec->local_sizes = ints(object.attr("local_shape"));
+    spec->local_strides = ints(object.attr("local_strides"));
     spec->dtype = c10::scalarTypeToTypeMeta(object.attr("dtype").cast<at::ScalarType>());
     TORCH_CHECK(spec->sizes.size() == spec->strides.size(), "a Spec needs one stride per dim");
     int64_t length = 1;
