@@ -1,6 +1,7 @@
 """Real ranks that can't hang a test run, and the comparison with one device. See conftest.py."""
 
 import contextlib
+import faulthandler
 import functools
 import io
 import marshal
@@ -82,6 +83,7 @@ def _serve(rank, size, store, pipe, start, environment):
         os._exit(1)
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
+    faulthandler.enable()
     os.environ.update(environment)
     torch.set_num_threads(1)
     start(rank, size, store)

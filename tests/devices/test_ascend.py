@@ -8,14 +8,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from demo import PLAN, trainer
-from llama import Config, Llama
 
 import hyper_dtensor as hd
 import stand_in
 from collective_checks import check_extremes, check_moves, check_reductions
+from demo import PLAN, trainer
 from harness import Pool, assert_like_one_device, start_accelerator
 from hyper_dtensor.comm import group_of, mesh_of
+from llama import Config, Llama
 
 npu = torch.ops.npu
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import attention
 
 import hyper_dtensor as hd
 from collective_checks import check_extremes, check_moves, check_reductions
@@ -169,7 +169,7 @@ def test_random_numbers_are_one_devices(device):
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_fused_attention_stays_sharded(device, kernel):
     def program(*inputs):
-        with sdpa_kernel(getattr(SDPBackend, kernel)), hd.strict():
+        with attention.sdpa_kernel(getattr(attention.SDPBackend, kernel)), hd.strict():
             return F.scaled_dot_product_attention(*inputs, is_causal=True)
 
     def body(mesh):
