@@ -41,7 +41,7 @@ def backend_named(name: str) -> Backend:
 
 def untiled(tensor: torch.Tensor) -> torch.Tensor:
     """An Ascend tensor in plain row-major storage: itself, if it is already."""
-    if tensor.device.type != "npu":
+    if tensor.device.type != "npu" or not hasattr(torch.ops.npu, "get_npu_format"):
         return tensor
     row_major = 2  # the format that Ascend calls ND
     if torch.ops.npu.get_npu_format(tensor) == row_major:

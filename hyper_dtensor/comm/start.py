@@ -140,12 +140,12 @@ def device_kind(device: str | torch.device) -> str:
 
 
 def _default_device() -> str:
-    running = groups.backends_by_device(None) if dist.is_initialized() else None
-    for kind in ("cuda", "npu"):
-        served = running is None or running.get(kind) == NATIVE_BACKENDS[kind].name
-        if served and _device_count(kind) >= _local_ranks():
-            return kind
-    return "cpu"
+    """A running group has chosen already, by its backends."""
+    kinds = [kind for kind in ("cuda", "npu") if _device_count(kind)]
+    if dist.is_initialized():
+        running = groups.backends_by_device(None)
+        return next((k for k in kinds if running.get(k) == NATIVE_BACKENDS[k].name), "cpu")
+    return next((kind for kind in kinds if _device_count(kind) >= _local_ranks()), "cpu")
 
 
 def _start(kind: str, index: int | None, timeout: timedelta) -> None:

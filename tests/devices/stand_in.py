@@ -1,7 +1,8 @@
 """An `npu` device without hardware. Process-wide and for good, so only for ranks of a `Pool`.
 
 Its tensors are plain tensors of torch's PrivateUse1 device whose memory is the CPU's. Any op
-without a kernel in npu_kernels.py runs its CPU kernel on that memory.
+without a kernel in npu_kernels.py runs its CPU kernel on that memory. The device has no
+allocator, so making a bare storage on it, as `deepcopy` does, crashes.
 """
 
 import contextlib

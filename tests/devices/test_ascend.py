@@ -195,8 +195,9 @@ def test_ops_that_arrive_whole(ascend):
 def test_the_demo_model_trains_like_one_device(ascend):
     def body(mesh):
         config = Config(vocabulary=50, width=32, hidden=44, head_size=16, layers=1, context=8)
-        plain = Llama(config).to("npu")
-        steps = trainer(plain), trainer(hd.shard_module(copy.deepcopy(plain), mesh, PLAN))
+        plain = Llama(config)
+        model = hd.shard_module(copy.deepcopy(plain).to("npu"), mesh, PLAN)
+        steps = trainer(plain.to("npu")), trainer(model)
         tokens = torch.randint(50, (3, 9)).to("npu")
         sharded = hd.distribute_tensor(tokens, mesh, ("dp", None))
         with warnings.catch_warnings():
