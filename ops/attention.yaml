@@ -58,3 +58,31 @@
     -> b (h _) _ _, b h _ _, b h _ _, ~b (h _) _ _
   sum: b h
   when: *exact
+
+# The fused inference paths of nn.MultiheadAttention and nn.TransformerEncoderLayer. A mask of type
+# 1 is [batch, keys].
+- ops: _native_multi_head_attention
+  rule: b _ _, b _ _, b _ _, ..., ..., ..., ..., b _ -> b _ _, b ...
+  when: {mask_type: 1}
+  example: >-
+    *[f32[4, 3, 4]] * 3, 4, 2, f32[12, 4], f32[12], f32[4, 4], f32[4], bool[4, 3].triu(1),
+    mask_type=1
+
+- ops: _native_multi_head_attention
+  rule: b _ _, b _ _, b _ _, ..., ..., ..., ..., ~b _ _ _ -> b _ _, b ...
+  example: >-
+    *[f32[2, 3, 4]] * 3, 4, 2, f32[12, 4], f32[12], f32[4, 4], f32[4], bool[2, 2, 3, 3].triu(1),
+    mask_type=2
+
+- ops: _transformer_encoder_layer_fwd
+  rule: b _ _, ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., b _ -> b _ _
+  when: {mask_type: 1}
+  example: >-
+    f32[4, 3, 4], 4, 2, f32[12, 4], f32[12], f32[4, 4], f32[4], True, False, 1e-5, *f32[4, 4],
+    f32[4, 4], f32[4], f32[4, 4], f32[4], bool[4, 3].triu(1), 1
+
+- ops: _transformer_encoder_layer_fwd
+  rule: b _ _, ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., ..., ~b _ _ _ -> b _ _
+  example: >-
+    f32[2, 3, 4], 4, 2, f32[12, 4], f32[12], f32[4, 4], f32[4], True, False, 1e-5, *f32[4, 4],
+    f32[4, 4], f32[4], f32[4, 4], f32[4]

@@ -62,4 +62,5 @@
 
 - ops: channel_shuffle
   rule: "{1:_} -> {1:_}"
+  probe: kernel
   example: f32[2, 6, 4, 5], 2

@@ -1,4 +1,4 @@
-# The lookups themselves are in rules/coded/indexing.py, since they translate their indices.
+# The lookups themselves are coded rules, since they translate their indices.
 
 - ops: embedding_dense_backward
   rule: "* e, * -> _ e"
@@ -15,3 +15,9 @@
 - ops: masked_scatter_backward
   decompose: kernel
   example: f32[4, 5], bool[4, 5], [6, 4]
+
+- ops: _unsafe_masked_index _unsafe_masked_index_put_accumulate
+  decompose: kernel
+  examples:
+    - f32[4, 5], bool[3, 5], [i64[3] % 6], 2
+    - f32[4, 5], bool[3, 5], [i64[3] % 4], f32[3, 5]

@@ -1,5 +1,4 @@
-# Padding, pooling and resampling treat each channel of each sample by itself. Their kernels refuse
-# a shard without channels, so no row here uses `each` for its inputs.
+# Padding, pooling and resampling treat each channel of each sample by itself.
 
 - ops: reflection_pad1d replication_pad1d
   rule: "* _ -> * _"
@@ -14,6 +13,7 @@
     reflection_pad2d replication_pad2d avg_pool2d _adaptive_avg_pool2d max_pool2d_with_indices
     adaptive_max_pool2d
   rule: "* _ _ -> each * _ _"
+  probe: kernel
   examples:
     - f32[4, 2, 5, 4], [2, 1, 0, 1]
     - f32[4, 2, 5, 4], [2, 2]
@@ -22,6 +22,7 @@
     reflection_pad2d_backward replication_pad2d_backward avg_pool2d_backward
     _adaptive_avg_pool2d_backward
   rule: "* _ _, * _ _ -> * _ _"
+  probe: kernel
   unread: self
   examples:
     - f32[4, 2, 5, 5], f32[4, 2, 4, 4], [1, 0, 0, 1]
@@ -38,12 +39,14 @@
 
 - ops: max_unpool2d
   rule: "* _ _, * _ _ -> * _ _"
+  probe: kernel
   example: "*aten.max_pool2d_with_indices(f32[4, 2, 4, 4], [2, 2]), [4, 4]"
 
 - ops: >-
     reflection_pad3d replication_pad3d avg_pool3d _adaptive_avg_pool3d max_pool3d_with_indices
     adaptive_max_pool3d
   rule: "* _ _ _ -> each * _ _ _"
+  probe: kernel
   examples:
     - f32[4, 2, 2, 3, 4], [2, 1, 0, 1, 1, 0]
     - f32[4, 2, 2, 3, 4], [2, 2, 2]
@@ -52,6 +55,7 @@
     reflection_pad3d_backward replication_pad3d_backward avg_pool3d_backward
     _adaptive_avg_pool3d_backward
   rule: "* _ _ _, * _ _ _ -> * _ _ _"
+  probe: kernel
   unread: self
   examples:
     - f32[4, 2, 2, 2, 5], f32[4, 2, 2, 2, 4], [1, 0, 0, 0, 0, 0]
@@ -68,6 +72,7 @@
 
 - ops: max_unpool3d
   rule: "* _ _ _, * _ _ _ -> * _ _ _"
+  probe: kernel
   example: "*aten.max_pool3d_with_indices(f32[4, 2, 2, 2, 4], [2] * 3), [2, 2, 4], [2] * 3, [0] * 3"
 
 - ops: fractional_max_pool2d

@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
-from cases import FAMILIES
 
 import hyper_dtensor as hd
+from cases import FAMILIES
 from harness import assert_like_one_device
 from hyper_dtensor.debug.simulate import simulate
 

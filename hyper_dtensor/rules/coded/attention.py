@@ -1,38 +1,35 @@
 """Attention where the rows of ops/attention.yaml would gather or leave ranks idle.
 
 A split sequence trades places with heads or batch in an all-to-all, and the results trade back.
+Where those are too few to keep the ranks busy, the keys go round a ring instead.
 Key heads are repeated where a group of query heads spans several ranks.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 from torch import Tensor
 
-from hyper_dtensor.layout.dim import Dim, axes_of, nested, whole
+from hyper_dtensor.layout.dim import Dim, Factor, axes_of, nested, whole
 from hyper_dtensor.layout.reshape import regroup
 from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.rules import ring
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite, Decision
 from hyper_dtensor.rules.registry import rule
+from hyper_dtensor.rules.ring import SEQUENCE
 from hyper_dtensor.rules.shards import moved, spec_of
 
-_KERNELS = [
-    f"_scaled_dot_product_{name}"
-    for name in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
-]
-_SEQUENCE = 2
+# The efficient kernel pads its logsumexp, and an overridden one may do anything with it.
+_RING_KERNELS = ("flash_attention_for_cpu", "flash_attention", "cudnn_attention")
+_KERNELS = (*_RING_KERNELS, "efficient_attention", "fused_attention_overrideable")
+_PREFIX, _BACKWARD = "_scaled_dot_product_", "_backward"
 
 
-@rule(*_KERNELS, *(f"{name}_backward" for name in _KERNELS))
+@rule(*(_PREFIX + kernel + suffix for kernel in _KERNELS for suffix in ("", _BACKWARD)))
 def attention(call: Call) -> Decision | None:
     schema, query, key = call.schema, call["query"], call["key"]
     if call["dropout_p"] or call.get("return_debug_mask") or 0 in query.shape + key.shape:
@@ -41,23 +38,30 @@ def attention(call: Call) -> Decision | None:
     if query.ndim != 4 or query.shape[0] != key.shape[0] or query.shape[1] % key.shape[1]:
         return None
     batch, heads = _spread(query, key)
+    sequences = whole(query.shape[SEQUENCE]), whole(key.shape[SEQUENCE])
+    if in_ring := _ring(call, batch + heads):
+        (batch, heads), sequences = query.dims[:SEQUENCE], in_ring
     copies, key_heads = _key_heads(heads, query.shape[1], key.shape[1])
-    if copies == 1 and not query.is_split(_SEQUENCE) and not key.is_split(_SEQUENCE):
+    if copies == 1 and not query.is_split(SEQUENCE) and not key.is_split(SEQUENCE):
         return None
+    layouts = {"query": (batch, heads, sequences[0])}
+    layouts["key"] = layouts["value"] = (batch, key_heads, sequences[1])
+    is_backward = schema.packet.endswith(_BACKWARD)
 
     def run(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        named = schema.bind(args, kwargs)
-        homes = []
-        for name, split in (("query", heads), ("key", key_heads), ("value", key_heads)):
+        named, homes = schema.bind(args, kwargs), []
+        for name, dims in layouts.items():
             x = named[name]
             if name != "query" and copies > 1:
                 x = x.repeat_interleave(copies, 1)
             homes.append(spec_of(x))
-            named[name] = moved(x, spec_of(x).placed([batch, split, *map(whole, x.shape[2:])]))
-        given, keywords = schema.unbind(named)
-        results = list(schema.op(*given, **keywords))
+            named[name] = moved(x, spec_of(x).placed([*dims, whole(x.shape[3])]))
+        if in_ring:
+            results = (ring.backward if is_backward else ring.forward)(schema, named)
+        else:
+            results = list(schema.run(named))
         # Forward, the first result lies like the query. Backward, three lie like the inputs.
-        for i in range(3 if schema.packet.endswith("_backward") else 1):
+        for i in range(3 if is_backward else 1):
             results[i] = _back(results[i], homes[i], copies if i else 1)
         return tuple(results)
 
@@ -66,13 +70,30 @@ def attention(call: Call) -> Decision | None:
 
 def _spread(query: Spec, key: Spec) -> tuple[Dim, Dim]:
     """The query's batch and heads, split further by the axes that split a sequence."""
-    batch, heads = query.dims[:2]
-    for axis in axes_of(query.dims[_SEQUENCE]) + axes_of(key.dims[_SEQUENCE]):
-        if axis not in axes_of(batch) + axes_of(heads):
+    batch, heads = query.dims[:SEQUENCE]
+    for axis in axes_of(query.dims[SEQUENCE]) + axes_of(key.dims[SEQUENCE]):
+        if axis not in axes_of(batch + heads):
             count = query.mesh.shape[axis]
             options = [(batch, nested(heads, axis, count)), (nested(batch, axis, count), heads)]
             batch, heads = min(options, key=lambda o: math.prod(f.largest for f in o[0] + o[1]))
     return batch, heads
+
+
+def _ring(call: Call, spread: Dim) -> tuple[Dim, Dim] | None:
+    """The query's and key's sequence for a ring, if one works and `spread` is half idle."""
+    query, key = call["query"], call["key"]
+    kernel = call.schema.packet.removeprefix(_PREFIX).removesuffix(_BACKWARD)
+    capacity = math.prod(f.largest * math.prod(f.counts) for f in spread)
+    if kernel not in _RING_KERNELS or capacity < 2 * query.shape[0] * query.shape[1]:
+        return None
+    queries, length = query.dims[SEQUENCE], key.shape[SEQUENCE]
+    if call.get("attn_mask") or call.get("attn_bias") or len(queries) > 1:
+        return None
+    if not query.is_split(SEQUENCE) or (call["is_causal"] and length != queries[0].size):
+        return None
+    keys = queries if length == queries[0].size else (Factor(length, *queries[0][1:3]),)
+    factors = itertools.chain(*query.dims[: SEQUENCE + 1], keys)
+    return (queries, keys) if all(len(set(f.edges)) == len(f.edges) for f in factors) else None
 
 
 def _key_heads(heads: Dim, queries: int, keys: int) -> tuple[int, Dim]:
@@ -86,6 +107,6 @@ def _key_heads(heads: Dim, queries: int, keys: int) -> tuple[int, Dim]:
 
 
 def _back(x: Tensor | None, home: Spec, copies: int) -> Tensor | None:
-    if x is not None and home.is_split(_SEQUENCE):
+    if x is not None and home.is_split(SEQUENCE):
         x = moved(x, spec_of(x).placed([*home.dims[:3], whole(x.shape[3])]))
     return x if x is None or copies == 1 else x.unflatten(1, (-1, copies)).sum(2)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from hyper_dtensor.rules.binding import signature
 from hyper_dtensor.rules.call import Call
-from hyper_dtensor.rules.coded.indexing import locate
 from hyper_dtensor.rules.decision import Decision, Here
+from hyper_dtensor.rules.lookup import locate
 from hyper_dtensor.rules.registry import rule
 
 ALIGNMENT = 16  # bytes between rows, which the kernels insist on

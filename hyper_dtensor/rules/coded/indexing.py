@@ -1,15 +1,8 @@
-"""Reads and writes at integer indices, also along a split dim.
-
-Every rank along that dim gets all the indices and serves those that fall in its shard. A read
-leaves zeros for the others, so its result is an ordinary Partial. An index that is out of range
-stays as it is, and the kernel's own check finds it on each of these ranks.
-"""
+"""Reads and writes at integer indices, along whole and split dims."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,115 +10,11 @@ from torch import Tensor
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules.binding import signature
 from hyper_dtensor.rules.call import Call
-from hyper_dtensor.rules.decision import Composite, Decision, Here, Label, Signature
+from hyper_dtensor.rules.decision import Composite, Decision, Label, Signature
+from hyper_dtensor.rules.lookup import reading, writing
 from hyper_dtensor.rules.registry import rule
 
 aten = torch.ops.aten
-
-_COUNT_FROM_END = ("index", "index_put", "index_put_impl", "index_fill", "embedding_renorm")
-
-
-def locate(x: Spec, d: int, index: Tensor, elsewhere: int, wraps: bool) -> tuple[Tensor, Tensor]:
-    """Where in this rank's shard each index into dim `d` lies, and whether it does.
-
-    Those of other ranks become `elsewhere`. With `wraps`, negative ones count from the end.
-    """
-    size = x.shape[d]
-    valid = (index >= -size * wraps) & (index < size)
-    held, local, stride = valid, torch.zeros_like(index), 1
-    rest = index
-    for f in reversed(x.dims[d]):
-        span = f.span(x.mesh.coordinate)
-        at = rest % f.size - span.start
-        held = held & (at >= 0) & (at < len(span))
-        local = local.add(at, alpha=stride)
-        stride *= len(span)
-        if len(x.dims[d]) > 1:
-            rest = rest // f.size
-    return torch.where(held, local, index.masked_fill(valid, elsewhere)), held
-
-
-def with_spare(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """A copy of `x` with one more position, of zeros, at the end of each of `dims`."""
-    return torch.constant_pad_nd(x, [n for d in range(x.ndim) for n in (d in dims, 0)][::-1])
-
-
-def _shared(x: Spec, dims: Sequence[int]) -> list[int]:
-    """Those of `dims` of which this rank lacks a part."""
-    return [d for d in dims if x.local_shape[d] < x.shape[d]]
-
-
-def _translate(
-    here: Here, named: dict[str, Any], dims: Sequence[int], elsewhere: Sequence[int]
-) -> list[Tensor]:
-    """Make the indices in `named`, which address `dims`, local. Returns which ones are held."""
-    x, name = here.inputs[0], "index" if "index" in named else "indices"
-    wraps = here.call.schema.packet.strip("_").removeprefix("unsafe_") in _COUNT_FROM_END
-    is_list = isinstance(named[name], (list, tuple))
-    indices = list(named[name]) if is_list else [named[name]]
-    masks = []
-    for d in _shared(x, dims):
-        i = d if is_list else 0
-        indices[i], held = locate(x, d, indices[i], elsewhere[d], wraps)
-        masks.append(held)
-    named[name] = indices if is_list else indices[0]
-    return masks
-
-
-def reading(facts: Signature | None, dims: Sequence[int], trailing: int) -> Signature | None:
-    """`facts` for an op that reads `dims` of its first argument.
-
-    `trailing` dims of the result come after those of the indices.
-    """
-
-    def kernel(here: Here) -> Callable[..., Tensor] | None:
-        x, schema = here.inputs[0], here.call.schema
-        empty = [d for d in dims if x.local_shape[d] == 0]
-
-        def run(source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            named = schema.bind((with_spare(source, empty) if empty else source, *args), kwargs)
-            masks = _translate(here, named, dims, [0] * x.ndim)
-            given, keywords = schema.unbind(named)
-            out: Tensor = schema.op(*given, **keywords)
-            for held in masks:  # adding -0.0 changes no value, not even -0.0
-                out.masked_fill_(~held.view(held.shape + (1,) * trailing), -0.0)
-            return out
-
-        return run if _shared(x, dims) else None
-
-    return facts and replace(facts, kernel=kernel, runs_empty=True)
-
-
-def writing(facts: Signature | None, dims: Sequence[int]) -> Signature | None:
-    """`facts` for an op that writes `dims` of its first argument.
-
-    Other ranks' writes land in a spare position: leaving them out would wait for the device.
-    """
-
-    def kernel(here: Here) -> Callable[..., Tensor] | None:
-        x, schema = here.inputs[0], here.call.schema
-        shared, shard = _shared(x, dims), tuple(map(slice, x.local_shape))
-
-        def run(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            named = schema.bind((with_spare(target, shared), *args), kwargs)
-            _translate(here, named, dims, x.local_shape)
-            given, keywords = schema.unbind(named)
-            out = schema.op(*given, **keywords)[shard]
-            return (target if schema.written else torch.empty_like(target)).copy_(out)
-
-        return run if shared else None
-
-    return facts and replace(facts, kernel=kernel, runs_empty=True)
-
-
-@rule("embedding")
-def embedding(call: Call) -> Decision | None:
-    return reading(signature(call, "v e, * -> * e", sum="v", linear="weight"), [0], 1)
-
-
-@rule("embedding_renorm")
-def embedding_renorm(call: Call) -> Decision | None:
-    return writing(signature(call, "v _, ... -> v _"), [0])
 
 
 @rule("gather")
@@ -156,6 +45,8 @@ _WRITES: dict[str, tuple[str, dict[str, str]]] = {
 @rule(*_WRITES)
 def write_along(call: Call) -> Decision | None:
     inputs, facts = _WRITES[call.schema.packet.removesuffix("_")]
+    if any(operand.spec.ndim == 0 for operand in call.operands):  # which can't be split with "i"
+        inputs, facts = inputs.replace("~i", "...").replace(":i", ":_"), {}
     inputs = ",".join(inputs.split(",")[: len(call.schema.tensors)])  # the value may be a number
     found = signature(call, inputs + " -> {dim:v}", **facts)
     return writing(found, call.dims("dim", call.first.ndim))

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from hyper_dtensor.rules.binding import signature
 from hyper_dtensor.rules.call import Call
-from hyper_dtensor.rules.coded.indexing import locate
 from hyper_dtensor.rules.decision import Composite, Decision, Here, Signature
+from hyper_dtensor.rules.lookup import locate, with_spare
 from hyper_dtensor.rules.registry import rule
 from hyper_dtensor.rules.schema import Schema
-from hyper_dtensor.rules.shards import with_whole
+from hyper_dtensor.rules.shards import moved, spec_of, with_whole
 
 NONE, MEAN, SUM = range(3)  # the values of `reduction`
 
@@ -36,16 +36,6 @@ _BACKWARD_ROWS = {
 }
 
 
-def _again(schema: Schema, named: dict[str, Any], **changed: Any) -> Any:
-    args, kwargs = schema.unbind(named | changed)
-    return schema.op(*args, **kwargs)
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    """The dtype to add up in. In half precision a total overflows long before its mean does."""
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 @rule(*_ROWS)
 def loss(call: Call) -> Decision | None:
     if call["reduction"] == NONE or call.is_replicated:
@@ -54,7 +44,7 @@ def loss(call: Call) -> Decision | None:
 
     def reduced(*args: Any, **kwargs: Any) -> Any:
         named = schema.bind(args, kwargs)
-        found = _again(schema, named, reduction=NONE)
+        found = schema.run(named | {"reduction": NONE})
         each, *others = found if isinstance(found, tuple) else (found,)
         total = each.mean() if named["reduction"] == MEAN else each.sum()
         return (total, *others) if others else total
@@ -70,7 +60,7 @@ def loss_backward(call: Call) -> Decision | None:
     count = math.prod(call["self"].shape[:-1]) if text.endswith("_") else call["self"].numel
 
     def of_sum(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return _again(schema, schema.bind((grad / count, *args), kwargs), reduction=SUM)
+        return schema.run(schema.bind((grad / count, *args), kwargs) | {"reduction": SUM})
 
     return Composite(of_sum)
 
@@ -95,8 +85,11 @@ def _nll_mean(
     counted = target != ignore_index
     if weight is not None:
         counted = torch.where(counted, weight[target.long() * counted], 0)
-    totals = [losses.sum(dtype=_wide(x)), counted.sum(dtype=_wide(x))]
-    total, total_weight = with_whole(torch.stack(totals)).unbind()
+    wide = torch.promote_types(x.dtype, torch.float32)  # in half precision the totals overflow
+    totals = losses.sum(dtype=wide), counted.sum(dtype=wide)
+    pending = tuple(sorted({entry for t in totals for entry in spec_of(t).partial}))
+    terms = [moved(t, spec_of(t).placed((), pending)) for t in totals]
+    total, total_weight = with_whole(torch.stack(terms)).unbind()
     return total / total_weight, total_weight.clone()
 
 
@@ -107,10 +100,10 @@ def nll_loss_backward(call: Call) -> Decision | None:
     grad = "n *" if call["reduction"] == NONE else "..."
     total_weight = "..." if call["reduction"] == MEAN else "?"
     text = f"{grad}, n c *, n *, c, {total_weight} -> n c *"
-    return _by_class(signature(call, text, unread="self"))
+    return _by_class(signature(call, text, unread="self"), runs_empty=False)
 
 
-def _by_class(facts: Signature | None) -> Signature | None:
+def _by_class(facts: Signature | None, runs_empty: bool = True) -> Signature | None:
     """Let each rank ignore the targets whose class it lacks."""
 
     def kernel(here: Here) -> Callable[..., Any] | None:
@@ -122,8 +115,10 @@ def _by_class(facts: Signature | None) -> Signature | None:
             target = named["target"].long()
             local = locate(x, 1, target, classes, wraps=False)[0]
             named["target"] = local.masked_fill_(target == ignored, classes)
-            return _again(schema, named, ignore_index=classes)
+            if not classes:  # there is nothing to add, but a bad target must raise here too
+                named["self"], named["weight"] = with_spare(named["self"], [1]), None
+            return schema.run(named | {"ignore_index": classes})
 
         return run if classes < x.shape[1] else None
 
-    return facts and replace(facts, kernel=kernel)
+    return facts and replace(facts, kernel=kernel, runs_empty=runs_empty)

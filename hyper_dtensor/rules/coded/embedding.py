@@ -1,0 +1,110 @@
+"""`embedding` and `embedding_bag`, over tokens, features and a split vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor._compat.autograd_graph import receiving_leaf
+from hyper_dtensor.layout.dim import Dim, axes_of, restricted
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.rules.binding import signature
+from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.decision import Composite, Decision, Here
+from hyper_dtensor.rules.lookup import locate, reading, with_spare, writing
+from hyper_dtensor.rules.registry import rule
+from hyper_dtensor.rules.shards import assembled, moved, shard_of, spec_of
+
+MAX = 2  # a value of a bag's `mode`
+
+
+@rule("embedding")
+def embedding(call: Call) -> Decision | None:
+    return reading(signature(call, "v e, * -> * e", sum="v", linear="weight"), [0], 1)
+
+
+@rule("embedding_renorm")
+def embedding_renorm(call: Call) -> Decision | None:
+    return writing(signature(call, "v _, ... -> v _"), [0])
+
+
+@rule("embedding_dense_backward")
+def embedding_backward(call: Call) -> Decision | None:
+    """Build only the rows that this rank holds of the table, along the axes that tokens leave free.
+
+    The arguments don't say how the table is split, but autograd does.
+    """
+    op, out = call.schema.op, call.output
+    *tokens, features = call["grad_output"].dims
+    free = set(call.mesh.axes) - set(axes_of(features))
+    if not any(map(axes_of, tokens)):
+        tokens = [restricted(dim, free) for dim in call["indices"].dims]
+    terms = tuple(sorted((axis, "sum") for dim in tokens for axis in axes_of(dim)))
+    free -= dict(terms).keys()
+
+    def run(grad: Tensor, indices: Tensor, size: int, padding_idx: int, _: bool) -> Tensor:
+        spec = out.placed([restricted(_table_rows(out), free), features], terms)
+        grad = shard_of(moved(grad, spec_of(grad).placed([*tokens, features])))
+        local = shard_of(moved(indices, spec_of(indices).placed(tokens)))
+        count = spec.local_shape[0]
+        if count == size:
+            return assembled(indices, op(grad, local, size, padding_idx, False), spec)
+        # One more row plays the padding, and takes the other ranks' tokens too.
+        is_padding = local == padding_idx
+        local = locate(spec, 0, local, count, wraps=False)[0].masked_fill_(is_padding, count)
+        return assembled(indices, op(grad, local, count + 1, count, False)[:count], spec)
+
+    return Composite(run) if call.mesh.count(free) > 1 and not call["scale_grad_by_freq"] else None
+
+
+def _table_rows(gradient: Spec) -> Dim:
+    """The first dim of the parameter that is about to receive `gradient`, or else a whole one."""
+    table = getattr(receiving_leaf(), "_spec", gradient)
+    fits = table.mesh is gradient.mesh and table.shape == gradient.shape
+    return (table if fits else gradient).dims[0]
+
+
+@rule("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(call: Call) -> Decision | None:
+    """Every rank has all the indices, so each knows the bags' sizes, and a mean is linear too."""
+    if call["mode"] == MAX:
+        facts = signature(call, "_ e, ..., ..., ... -> _ e, ?, ?, _ e")
+    else:
+        facts = signature(call, "v e, ..., ..., ... -> _ e, ?, ?, ?", sum="v")
+    return facts and replace(facts, kernel=_on_own_rows, runs_empty=True)
+
+
+@rule("_embedding_bag_backward")
+def embedding_bag_backward(call: Call) -> Decision | None:
+    winners = "_ e" if call["mode"] == MAX else "?"
+    return None if call["sparse"] else signature(call, f"_ e, _, _, ?, ?, {winners}, _ -> _ e")
+
+
+@rule("_embedding_bag_per_sample_weights_backward")
+def per_sample_weights_backward(call: Call) -> Decision | None:
+    facts = signature(call, "_ e, v e, _, _, ? -> _", sum="v e")
+    return facts and replace(facts, kernel=_on_own_rows)
+
+
+def _on_own_rows(here: Here) -> Callable[..., Any] | None:
+    """Run the op on a table with one row per index: the real row if it is here, or else zeros."""
+    schema, table = here.call.schema, here.spec("weight")
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        named = schema.bind(args, kwargs)
+        weight, indices = named["weight"], named["indices"]
+        local, held = locate(table, 0, indices.long(), 0, wraps=False)
+        weight = weight if len(weight) else with_spare(weight, [0])
+        rows = weight.gather(0, local[:, None].expand(-1, weight.shape[1]))
+        named["weight"] = with_spare(rows.masked_fill_(~held[:, None], 0), [0])
+        named["indices"] = torch.arange(len(indices), dtype=indices.dtype, device=indices.device)
+        if named["padding_idx"] >= 0:
+            named["indices"].masked_fill_(indices == named["padding_idx"], len(indices))
+            named["padding_idx"] = len(indices)
+        return schema.run(named)
+
+    return run if table.is_split(0) else None
