@@ -45,6 +45,10 @@ def group_timeout(group: Any) -> timedelta | None:
     return None
 
 
+def has_default_timeout(group: Any) -> bool:
+    return group_timeout(group) in (None, _c10d.default_pg_timeout, _c10d.default_pg_nccl_timeout)
+
+
 def set_group_timeout(group: Any, timeout: timedelta) -> None:
     """Does nothing on a backend that can't change it, whose groups keep torch's default."""
     with contextlib.suppress(RuntimeError):

@@ -33,7 +33,7 @@ class ProcessWorld(World):
         super().__init__(group.rank(), group.size(), SCRATCH)
         self.group = group
         self.fake = FAKE.name in groups.backends_by_device(group).values()
-        self.timeout = groups.group_timeout(group) or DEFAULT_TIMEOUT
+        self._timeout = groups.group_timeout(group)
         self.watch: Watch | None = None
         # torchrun's store outlives the ranks that it restarts, and keeps their keys.
         life = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -44,17 +44,17 @@ class ProcessWorld(World):
         self._lock = threading.Lock()
         drain_at_exit()
 
-    def set_timeout(self, timeout: timedelta, more_groups: Sequence[Any] = ()) -> None:
-        self.timeout = timeout
-        self._groups.update(more_groups)
+    @property
+    def timeout(self) -> timedelta:
+        return self._timeout or DEFAULT_TIMEOUT
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
         for group in () if self.fake else self._groups:
             groups.set_group_timeout(group, timeout)
 
     def new_mesh(self, device: str, shape: tuple[int, ...], **options: Any) -> DeviceMesh:
-        mesh = init_device_mesh(device, shape, **options)
-        if mesh.get_coordinate() is not None and not options.get("backend_override"):
-            self.set_timeout(self.timeout, mesh.get_all_groups())  # torch gives them its default
-        return mesh
+        return init_device_mesh(device, shape, **options)
 
     def link(self, mesh: DeviceMesh, axes: Sequence[int], ranks: Sequence[int], where: str) -> Link:
         group = mesh.get_group(axes[0])
@@ -69,6 +69,10 @@ class ProcessWorld(World):
         with self._lock:
             if group.size() != len(ranks):
                 group = self._spanning(tuple(sorted(ranks)), dist.get_backend(group), where)
+            elif groups.has_default_timeout(group):  # torch doesn't pass the world's on to an axis
+                self._groups.add(group)
+                if self._timeout and not self.fake:
+                    groups.set_group_timeout(group, self._timeout)
             if watched and not self.watch:
                 # NCCL can block on the store's one connection while it looks for the others.
                 with contextlib.suppress(RuntimeError):

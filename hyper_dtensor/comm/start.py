@@ -162,7 +162,7 @@ def _start(kind: str, index: int | None, timeout: timedelta) -> None:
         dist.init_process_group(
             backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1
         )
-    process_world().timeout = timeout
+    process_world().set_timeout(timeout)
     own_the_exit()
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -33,6 +34,9 @@ class Watch:
         atexit.unregister(self.stop)
         self._stop.set()
         self._thread.join(5)
+        # So that a rank that runs on doesn't miss us. Only torchrun's store is sure to be there.
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            self._attendance.publish()
 
     def _run(self) -> None:
         """Every rank publishes once per round, so after two rounds its silence means something."""
