@@ -1,4 +1,4 @@
-"""The Python fast path: one closure for a warm plan that moves nothing."""
+"""The Python fast path: one closure for a warm plan in which at most one operand communicates."""
 
 from __future__ import annotations
 
@@ -7,22 +7,62 @@ from typing import Any
 
 from torch import Tensor
 
+from hyper_dtensor._compat import groups
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime import alias, buffers, exchange, holder, transfer, watch
 from hyper_dtensor.runtime.execute import Runner
 
-# Takes the op's arguments, and then the same with shards in place of tensors.
+# Takes the op's arguments, and then the same with shards in place of tensors. Returns
+# NotImplemented, having done nothing, if the call needs the general path after all.
 Direct = Callable[[Sequence[Any], list[Any], dict[str, Any]], Any]
 
 
 def specialize(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Direct | None:
     """The closure for calls with the same cache key as this one, if the plan is simple enough."""
     plan, schema = runner.plan, runner.schema
-    specs = plan.outputs
-    if specs is None or not runner.is_regular or plan.is_idle or runner.blanks:
+    if not runner.is_regular or plan.is_idle or runner.blanks or plan.outward:
         return None
-    if any(plan.inward) or plan.outward or any(s.dtype.is_complex for s in plan.inputs):
+    if any(spec.dtype.is_complex for spec in plan.inputs):
         return None
+    compute = _computer(runner, args, kwargs)
+    moving = [i for i, steps in enumerate(plan.inward) if steps]
+    if compute is None or not moving:
+        return compute
+    talkers = [i for i in moving if any(step.communicates for step in plan.inward[i])]
+    if schema.is_view or len(talkers) > (0 if schema.written else 1):
+        return None
+    positions = {name: at for at, name in enumerate(schema.arguments[: len(args)])}
+    operands = plan.call.operands
+    if any(operands[i].item is not None or operands[i].name not in positions for i in moving):
+        return None
+    return _mover(runner, {i: positions[operands[i].name] for i in moving}, compute)
+
+
+def _mover(runner: Runner, positions: dict[int, int], compute: Direct) -> Direct:
+    """`moves.fetch` without its search for collectives to fuse, and with nobody watching."""
+    plan, packet = runner.plan, runner.schema.packet
+
+    def move(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
+        if plan.communicates and (watch.observers() or groups.profiling()):
+            return NotImplemented
+        for i, at in positions.items():
+            for k, step in enumerate(plan.inward[i]):
+                if not step.communicates:
+                    shards[at] = transfer.local_step(step, shards[at])
+                    continue
+                (shards[at],) = exchange.start([step], [shards[at]], watch.outer_op(packet))()
+                if k == 0 and step.kind == "all_reduce" and not step.dst.partial:
+                    alias.remember(args[at], shards[at])
+            if i in runner.packs:
+                shards[at] = buffers.packed(shards[at], plan.inputs[i])
+        return compute(args, shards, kwargs)
+
+    return move
+
+
+def _computer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Direct | None:
+    plan, schema = runner.plan, runner.schema
+    specs = plan.outputs or ()
     call = _caller(runner, len(args), kwargs)
     if schema.written & {*schema.returned} or not schema.returned:
         if plan.kernel or schema.returned not in ((), schema.arguments[:1]):

@@ -72,11 +72,12 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
     key, shards, keywords, cells = _read(known, args, kwargs)
     entry = _plans.get(key)
     is_quiet = not cells or _are_quiet(cells, known.schema, args)
+    result = NotImplemented
     if is_quiet and entry and entry.direct:
         result = entry.direct(args, shards, keywords)
         if entry.teach:
             entry.teach(result)
-    else:
+    if result is NotImplemented:
         result = _carefully(known, args, kwargs or {}, key, is_quiet)
     if known.counts_writes:
         torch.autograd.graph.increment_version([x for x in args[0] if not x.is_inference()])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hyper_dtensor import comm
+from hyper_dtensor import _compat, comm
 from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step
@@ -31,16 +31,19 @@ def fusion_key(step: Step, shard: Tensor) -> Hashable:
 
 
 def start(
-    steps: Sequence[Step], shards: Sequence[Tensor], label: str
+    steps: Sequence[Step], shards: Sequence[Tensor], label: str, are_spare: bool = False
 ) -> Callable[[], list[Tensor]]:
-    """Start the collective, and return a function that waits for the new shards."""
+    """Start the collective, and return a function that waits for the new shards.
+
+    Shards that `are_spare` may be overwritten.
+    """
     step, device = steps[0], shards[0].device
     if device.type == "meta":
         return lambda: [buffers.blank(each.dst, device) for each in steps]
     mesh = step.src.mesh
     group = comm.group_of(mesh, step.axes)
     sends, receives = zip(*map(_sides, steps), strict=True)
-    flat = _pack(sends, shards, may_share=step.kind != "all_reduce")
+    flat = _pack(sends, shards, may_share=are_spare or step.kind != "all_reduce")
     if device.type != mesh.device:  # such as a tensor that was offloaded
         flat = flat.to(comm.device_of(mesh))
     ops = _reductions(step)
@@ -99,10 +102,26 @@ def _slots(sides: Sequence[_Side], flat: Tensor) -> list[tuple[int, Piece, Tenso
     return found
 
 
+def _are_flat(sides: Sequence[_Side]) -> bool:
+    """Whether the buffer is just the packed shards, one after the other."""
+    return 1 in (len(sides), len(sides[0].pieces)) and all(side.is_flat for side in sides)
+
+
+def _lie_in_a_row(sides: Sequence[_Side], shards: Sequence[Tensor]) -> bool:
+    at = shards[0].storage_offset()
+    for side, shard in zip(sides, shards, strict=True):
+        if not buffers.is_packed(shard, side.spec) or shard.storage_offset() != at:
+            return False
+        if shard is not shards[0] and not _compat.is_alias(shard, shards[0]):
+            return False
+        at += side.spec.local_numel
+    return True
+
+
 def _pack(sides: Sequence[_Side], shards: Sequence[Tensor], may_share: bool) -> Tensor:
     first = shards[0]
-    if len(sides) == 1 and sides[0].is_flat and buffers.is_packed(first, sides[0].spec):
-        flat = first.as_strided((first.numel(),), (1,))
+    if _are_flat(sides) and _lie_in_a_row(sides, shards):
+        flat = first.as_strided((sum(side.spec.local_numel for side in sides),), (1,))
         return flat if may_share else flat.clone()
     flat = first.new_empty(sum(_sizes(sides)))
     for i, piece, slot in _slots(sides, flat):
@@ -112,7 +131,7 @@ def _pack(sides: Sequence[_Side], shards: Sequence[Tensor], may_share: bool) -> 
 
 def _unpack(sides: Sequence[_Side], flat: Tensor) -> list[Tensor]:
     specs = [side.spec for side in sides]
-    if all(side.is_flat for side in sides) and 1 in (len(sides), len(sides[0].pieces)):
+    if _are_flat(sides):
         starts = itertools.accumulate((s.local_numel for s in specs), initial=flat.storage_offset())
         pairs = zip(specs, starts, strict=False)
         return [flat.as_strided(s.local_shape, s.local_strides, at) for s, at in pairs]

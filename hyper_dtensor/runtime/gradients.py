@@ -1,25 +1,28 @@
-"""Bring each leaf's gradient into the leaf's layout, in buckets that overlap with backward."""
+"""Bring each leaf's gradient into the leaf's layout, as backward delivers it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.plan.route import cost, route
-from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves, origin, transfer, watch
+from hyper_dtensor.runtime import (
+    alias,
+    boundary,
+    buckets,
+    holder,
+    moves,
+    watch,
+)
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 
-BUCKET_BYTES = 25 * 2**20
 _KEY = "hyper_dtensor.accumulating"
-_CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 
 @contextlib.contextmanager
@@ -68,21 +71,19 @@ def _finish(leaf: Any) -> None:
         and not spec.partial
     ):
         return
-    goal = own.reduced.dense()
+    goal = own.reduced.dense().with_dtype(grad.dtype)
     source = moves.current(grad, "backward")
     spec = holder.spec_on(own.mesh, source)
-    if (
-        grad.requires_grad
-        or spec.mesh is not own.mesh
-        or spec.dtype != own.dtype
-        or not cost(spec, goal)
-    ):
-        leaf.grad = boundary.Redistribute.apply(grad, goal.with_dtype(grad.dtype), _CAUSE)
+    if grad.requires_grad or spec.mesh is not own.mesh or not isinstance(source, Held):
+        leaf.grad = boundary.Redistribute.apply(grad, goal, buckets.CAUSE)
+    elif source is grad and not route(spec, goal):  # only axes of one rank differ
+        leaf.grad = holder.view(
+            source, source._local, spec.placed(goal.dims), grad.storage_offset()
+        )
+    elif cost(spec, goal):
+        leaf.grad = buckets.reducer().reduced(source, goal)
     else:
-        assert isinstance(source, Held)
-        target = holder.new(buffers.blank(goal, grad.device), goal)
-        _reducer().add(source, target, adds=False)
-        leaf.grad = target
+        leaf.grad = moves.copy_as(source, goal, buckets.CAUSE)
 
 
 def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -98,65 +99,9 @@ def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
         return False
     if _compat.get_inherited(_KEY) and source._spec.partial:  # the sum so far becomes a term
         holder.rebind(
-            target, moves.copy_as(target, source._spec.with_strides(target.stride()), _CAUSE)
+            target, moves.copy_as(target, source._spec.with_strides(target.stride()), buckets.CAUSE)
         )
         target.add_(source)
     else:
-        _reducer().add(source, target, adds=True)
+        buckets.reducer().add(source, target)
     return True
-
-
-class _Job(NamedTuple):
-    move: transfer.Move
-    target: Held
-    adds: bool
-
-
-class _Reducer:
-    """The gradients of one backward pass that are not yet in their targets."""
-
-    def __init__(self) -> None:
-        self.waiting: list[_Job] = []
-        self.nbytes = 0
-        self.flying: list[tuple[list[_Job], Callable[[], list[Tensor]]]] = []
-
-    def add(self, source: Held, target: Held, adds: bool) -> None:
-        steps = route(source._spec, target._spec)
-        name = origin.gradient()
-        watch.permit(_CAUSE, [(name, steps)])
-        self.waiting.append(_Job(transfer.Move(name, source._local, steps), target, adds))
-        self.nbytes += source._spec.largest_nbytes
-        alias.set_pending(target, self.finish)
-        if self.nbytes >= BUCKET_BYTES:
-            self._land(keep=1)  # which bounds the memory in flight
-            self._launch()
-
-    def _launch(self) -> None:
-        jobs, self.waiting, self.nbytes = self.waiting, [], 0
-        if jobs:
-            wait = transfer.start(_CAUSE, [job.move for job in jobs])
-            self.flying.append(([job._replace(move=None) for job in jobs], wait))  # type: ignore[arg-type]
-
-    def _land(self, keep: int) -> None:
-        while len(self.flying) > keep:
-            jobs, wait = self.flying.pop(0)
-            with _compat.below_autograd():
-                for job, shard in zip(jobs, wait(), strict=True):
-                    (Tensor.add_ if job.adds else Tensor.copy_)(job.target._local, shard)
-                    alias.set_pending(job.target, None)
-                    alias.wrote(job.target, "backward")
-
-    def finish(self) -> None:
-        self._launch()
-        self._land(keep=0)
-
-
-_reducers: weakref.WeakValueDictionary[int, _Reducer] = weakref.WeakValueDictionary()
-
-
-def _reducer() -> _Reducer:
-    found = _reducers.get(_compat.backward_id())
-    if found is None:
-        found = _reducers[_compat.backward_id()] = _Reducer()
-        _compat.after_backward(functools.partial(_Reducer.finish, found))
-    return found

@@ -26,11 +26,18 @@ def run(cause: watch.Cause, moves: Sequence[Move]) -> list[Tensor]:
     return start(cause, moves)()
 
 
-def start(cause: watch.Cause, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
-    """Like `run`, but return once the last collectives have started. Call the result to wait."""
+def start(
+    cause: watch.Cause, moves: Sequence[Move], are_spare: bool = False
+) -> Callable[[], list[Tensor]]:
+    """Like `run`, but return once the last collectives have started. Call the result to wait.
+
+    Shards that `are_spare` may be overwritten.
+    """
+    if not any(move.steps for move in moves):
+        return lambda: [move.shard for move in moves]
     if any(step.communicates for move in moves for step in move.steps):
         watch.permit(cause, [(move.name, move.steps) for move in moves])
-    journey = _Journey(cause, moves)
+    journey = _Journey(cause, moves, are_spare)
     journey.advance()
     while any(step.communicates for steps in journey.left for step in steps):
         journey.advance()
@@ -38,7 +45,8 @@ def start(cause: watch.Cause, moves: Sequence[Move]) -> Callable[[], list[Tensor
 
 
 class _Journey:
-    def __init__(self, cause: watch.Cause, moves: Sequence[Move]) -> None:
+    def __init__(self, cause: watch.Cause, moves: Sequence[Move], are_spare: bool) -> None:
+        self.are_spare = are_spare
         self.cause, self.names = cause, [move.name for move in moves]
         self.shards = [move.shard for move in moves]
         self.left = [list(move.steps) for move in moves]
@@ -67,7 +75,7 @@ class _Journey:
             observer.collective(self.cause, named)
         shards = [self.shards[i] for i in members]
         label = reasons.label(self.cause, named) if groups.profiling() else self.cause.op
-        self.flying.append((members, exchange.start(steps, shards, label)))
+        self.flying.append((members, exchange.start(steps, shards, label, self.are_spare)))
 
     def finish(self) -> list[Tensor]:
         if self.flying:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
 from harness import whole
-from hyper_dtensor.runtime import gradients
+from hyper_dtensor.runtime import buckets
 from llama import Config, Llama
 
 CONFIG = Config(vocabulary=32, width=16, hidden=24, head_size=4, layers=3, context=8)
@@ -72,12 +72,17 @@ def test_gradients_take_one_collective_clipping_one_and_the_optimizer_none(optio
     hd.simulate(body, dp=2, tp=2)
 
 
-@pytest.mark.parametrize(("limit", "count"), [(2**20, 1), (150, 2), (1, 6)])
-def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limit, count):
+@pytest.mark.parametrize(
+    ("limits", "count"),
+    [({}, 1), ({"FIRST_BYTES": 120}, 2), ({"LARGE_BYTES": 100}, 3), ({"BUCKET_BYTES": 1}, 6)],
+    ids=str,
+)
+def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limits, count):
     def body(mesh):
         model, sharded = twins(mesh)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gradients, "BUCKET_BYTES", limit)
+            for name, limit in limits.items():
+                patch.setattr(buckets, name, limit)
             for _ in range(3):
                 x = torch.randn(6, 5)
                 model(x).backward(x[:, :3])

@@ -1,0 +1,134 @@
+"""Reduce one backward pass's gradients in few collectives, which overlap with the rest of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import route
+from hyper_dtensor.runtime import alias, buffers, exchange, holder, origin, transfer, watch
+from hyper_dtensor.runtime.holder import Held
+
+FIRST_BYTES = 2**20  # so that the first bucket leaves early; later ones grow
+BUCKET_BYTES = 25 * 2**20
+LARGE_BYTES = 4 * 2**20  # a gradient of this size travels alone
+CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
+
+
+class _Job(NamedTuple):
+    target: Held
+    adds: bool
+
+
+@dataclass
+class _Bucket:
+    """Sizes are those of the largest shards, so that all ranks fill their buckets alike.
+
+    Gradients that need an all-reduce are copied into `arena` as they come and are reduced there.
+    If that is all they need, they stay there as the leaves' `.grad`.
+    """
+
+    capacity: int
+    nbytes: int = 0
+    moves: list[transfer.Move] = field(default_factory=list)
+    jobs: list[_Job] = field(default_factory=list)
+    arena: Tensor | None = None
+    used: int = 0  # elements of the arena
+    spare_bytes: int = 0  # memory that landing frees
+
+    def stage(self, shard: Tensor, spec: Spec) -> Tensor:
+        with _compat.below_autograd():
+            if self.arena is None:
+                self.arena = shard.new_empty(self.capacity // shard.element_size())
+            slot = self.arena.as_strided(spec.local_shape, spec.local_strides, self.used)
+            self.used += spec.local_numel
+            return slot.copy_(shard)
+
+
+class Reducer:
+    """Until a gradient has landed, any use of its target waits for it."""
+
+    def __init__(self) -> None:
+        self.filling: dict[Hashable, _Bucket] = {}
+        self.sent: dict[Hashable, int] = {}
+        self.flying: list[tuple[_Bucket, Callable[[], list[Tensor]]]] = []
+
+    def reduced(self, source: Held, goal: Spec) -> Held:
+        """A new tensor that will hold `source` in the layout `goal`."""
+        return self._enter(source, goal, None)
+
+    def add(self, source: Held, target: Held) -> None:
+        self._enter(source, target._spec, target)
+
+    def _enter(self, source: Held, goal: Spec, target: Held | None) -> Held:
+        spec, shard, name = source._spec, source._local, origin.gradient()
+        steps = route(spec, goal)
+        watch.permit(CAUSE, [(name, steps)])
+        if steps and steps[0].kind == "slice":
+            spec, shard, steps = steps[0].dst, transfer.local_step(steps[0], shard), steps[1:]
+        is_staged = bool(steps) and steps[0].kind == "all_reduce"
+        key = exchange.fusion_key(steps[0], shard) if is_staged else None
+        nbytes = spec.largest_nbytes
+        bucket = _Bucket(nbytes) if nbytes >= LARGE_BYTES else self._with_room(key, nbytes)
+        if is_staged:
+            shard = bucket.stage(shard, spec)
+        adds, stays = target is not None, is_staged and len(steps) == 1 and spec.order == goal.order
+        if target is None:
+            target = holder.new(shard if stays else buffers.blank(goal, shard.device), goal)
+        alias.set_pending(target, self.finish)
+        bucket.moves.append(transfer.Move(name, shard, steps))
+        bucket.jobs.append(_Job(target, adds))
+        bucket.nbytes += nbytes
+        bucket.spare_bytes += nbytes * (adds or not stays)
+        if nbytes >= LARGE_BYTES:
+            self._launch(bucket)
+        return target
+
+    def _with_room(self, key: Hashable, nbytes: int) -> _Bucket:
+        bucket, sent = self.filling.get(key), self.sent.get(key, 0)
+        if bucket and bucket.nbytes + nbytes <= bucket.capacity:
+            return bucket
+        if bucket:
+            sent = self.sent[key] = sent + bucket.nbytes
+            self._launch(self.filling.pop(key))
+        capacity = max(min(max(FIRST_BYTES, 4 * sent), BUCKET_BYTES), nbytes)
+        return self.filling.setdefault(key, _Bucket(capacity))
+
+    def _launch(self, bucket: _Bucket) -> None:
+        while sum(each.spare_bytes for each, _ in self.flying) > BUCKET_BYTES:
+            self._land()
+        self.flying.append((bucket, transfer.start(CAUSE, bucket.moves, bucket.arena is not None)))
+        bucket.moves = []
+
+    def _land(self) -> None:
+        bucket, wait = self.flying.pop(0)
+        with _compat.below_autograd():
+            for (target, adds), shard in zip(bucket.jobs, wait(), strict=True):
+                # Copying memory onto itself costs nothing.
+                (Tensor.add_ if adds else Tensor.copy_)(target._local, shard)
+                alias.set_pending(target, None)
+                alias.wrote(target, CAUSE.op)
+
+    def finish(self) -> None:
+        for key in list(self.filling):
+            self._launch(self.filling.pop(key))
+        while self.flying:
+            self._land()
+
+
+_reducers: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
+
+
+def reducer() -> Reducer:
+    """The one of the running backward pass, which finishes with it."""
+    found = _reducers.get(_compat.backward_id())
+    if found is None:
+        found = _reducers[_compat.backward_id()] = Reducer()
+        _compat.after_backward(found.finish)
+    return found
