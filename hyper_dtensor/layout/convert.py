@@ -31,7 +31,8 @@ def read_placements(given: Any, names: Sequence[str], ndim: int) -> tuple[Placem
         raise ShardingError(f"placements mixes placements with axis names: {given!r}")
     if len(found) != len(names):
         raise ShardingError(
-            f"placements has {len(found)} entries, but the mesh has {len(names)} axes {tuple(names)}"
+            f"placements has {len(found)} entries, "
+            f"but the mesh has {len(names)} axes {tuple(names)}"
         )
     for axis, p in enumerate(found):
         if isinstance(p, Shard):
@@ -83,10 +84,10 @@ def partials_of(placements: Sequence[Placement]) -> Partials:
 def dims_of(
     placements: Sequence[Placement], shape: Sequence[int], mesh_shape: Sequence[int]
 ) -> tuple[Dim, ...]:
-    return tuple(_dim(size, shards_of(placements, d), mesh_shape) for d, size in enumerate(shape))
+    return tuple(dim_of(size, shards_of(placements, d), mesh_shape) for d, size in enumerate(shape))
 
 
-def _dim(size: int, shards: list[tuple[int, Shard]], mesh_shape: Sequence[int]) -> Dim:
+def dim_of(size: int, shards: list[tuple[int, Shard]], mesh_shape: Sequence[int]) -> Dim:
     starts = sorted({p.blocks for _, p in shards})
     factors = [Factor(starts[0] if shards else size)]
     for blocks, end in itertools.pairwise([*starts, size]):

@@ -149,7 +149,7 @@ def _join(outer: Factor, inner: Factor) -> Factor | None:
 
 
 def coarsened(dim: Dim, keep: Collection[int]) -> Dim | None:
-    """The dim after gathering every axis but `keep`, or None if a kept one nests in a gathered one."""
+    """The dim after gathering all axes but `keep`. None if a kept one nests in a gathered one."""
     factors = []
     for f in dim:
         kept = sum(axis in keep for axis in f.axes)

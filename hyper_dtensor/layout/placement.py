@@ -96,7 +96,7 @@ def as_placement(value: Any) -> Placement | None:
         return value
     if not hasattr(value, "is_replicate"):
         return None
-    # By name: importing torch's classes loads all of DTensor, and their subclasses mean other things.
+    # By name: importing torch's classes loads all of DTensor, and subclasses mean other things.
     match type(value).__name__:
         case "Shard":
             return Shard(value.dim, "ceil")

@@ -178,6 +178,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def storage_length(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a tensor spans."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
 def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether two sets of strides put every element at the same place."""
     return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b, strict=True))

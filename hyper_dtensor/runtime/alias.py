@@ -18,7 +18,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
 from hyper_dtensor.runtime import buffers, holder, transfer, watch
-from hyper_dtensor.runtime.holder import READ, SUM, WRITE, Cell, Held
+from hyper_dtensor.runtime.holder import PENDING, READ, SUM, WRITE, Cell, Held
 
 Stamp = tuple[int, int]
 _MAX_SUMS = 64
@@ -69,7 +69,8 @@ def _regate(cell: Cell) -> None:
     state = _state(cell)
     reads = bool(state.link or state.loans or state.sums or state.pending)
     writes = reads or state.is_watched or state.is_borrowed
-    cell.gate = READ * reads | WRITE * writes | SUM * (cell.total is not None)
+    is_summed, is_pending = cell.total is not None, state.pending is not None
+    cell.gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
 
 
 def lineage(cell: Cell) -> list[Cell]:
@@ -87,6 +88,11 @@ def _stamp(base: Cell) -> Stamp:
 
 def is_linked(x: Tensor) -> bool:
     return isinstance(x, Held) and x._cell is not None and len(lineage(x._cell)) > 1
+
+
+def is_flipped(x: Held) -> bool:
+    """Whether `x` is a conjugate or negated view."""
+    return x._cell is not None and any(cell.state.link.flip for cell in lineage(x._cell)[:-1])
 
 
 def is_outdated(x: Held) -> bool:
@@ -116,9 +122,10 @@ def set_pending(x: Held, wait: Callable[[], None] | None) -> None:
 
 
 def borrow(x: Held) -> None:
-    cell = holder.cell_of(x)
-    _state(cell).is_borrowed = True
-    _regate(cell)
+    """Let autograd see the next write to `x`, in case it has saved the shard as a plain tensor."""
+    base = lineage(holder.cell_of(x))[-1]
+    _state(base).is_borrowed = True
+    _regate(base)
 
 
 def settle(x: Tensor, op: str) -> None:
@@ -166,6 +173,7 @@ def _write_back(links: list[Link], base: Cell, op: str) -> None:
     state = _state(base)
     state.writes += 1
     if state.is_borrowed:
+        state.is_borrowed = False
         torch.autograd.graph.increment_version(base.root)
     _forget(base)
     if not any(found.source_spec.overlaps for found in links):
@@ -225,9 +233,9 @@ def remember(x: Held, total: Tensor) -> None:
     cell, spec = holder.cell_of(x), x._spec
     state = _state(cell)
     cell.version = _compat.version(cell.root)
-    if spec.is_dense and (spec.numel, spec.dtype) == (cell.spec.numel, cell.spec.dtype):
-        if cell.spec.is_dense:
-            cell.total = total
+    covers_root = (spec.numel, spec.dtype) == (cell.spec.numel, cell.spec.dtype)
+    if covers_root and spec.is_dense and cell.spec.is_dense:
+        cell.total = total
     if cell.total is None and len(state.sums) < _MAX_SUMS:
         state.sums[spec, int(x.storage_offset())] = total
     _regate(cell)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hyper_dtensor import comm
+from hyper_dtensor.comm.failure import by_rank
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
 from hyper_dtensor.layout.dim import Dim, Factor, factor, local_size, product
@@ -25,7 +26,7 @@ class _Offer(NamedTuple):
 
     shape: tuple[int, ...]
     order: tuple[int, ...]
-    common: tuple[str, ...]  # all that must be equal on every rank
+    common: str  # all that must be equal on every rank
 
 
 def spec_of_shards(
@@ -36,35 +37,21 @@ def spec_of_shards(
     stride: Sequence[int] | None,
     run_check: bool,
 ) -> Spec:
-    own = _Offer(tuple(local.shape), memory_order(local.shape, local.stride()), ())
+    order = memory_order(local.shape, local.stride())
     if run_check and len(mesh.ranks) > 1:
-        details = (
-            f"{local.ndim}-d",
-            local.dtype,
-            text_of(given),
-            shape and tuple(shape),
-            stride and tuple(stride),
-        )
-        common = (
-            *(str(detail) for detail in details if detail is not None),
-            *["requires_grad"] * local.requires_grad,
-        )
-        offers = [
-            _Offer(*o) for o in comm.meet(mesh, "from_local", tuple(own._replace(common=common)))
-        ]
-        if len({offer.common for offer in offers}) > 1:
-            raise mismatch(
-                "from_local: the ranks' arguments differ",
-                mesh,
-                [f"{list(o.shape)}, {', '.join(o.common)}" for o in offers],
-            )
+        common = f"{local.ndim}-d {local.dtype}, {text_of(given)}"
+        for name, value in (("shape", shape), ("stride", stride)):
+            common += "" if value is None else f", {name}={tuple(value)}"
+        common += ", requires_grad" * (local.requires_grad and torch.is_grad_enabled())
+        offers = _exchanged(mesh, _Offer(tuple(local.shape), order, common))
         placements = placements_on(mesh, given, local.ndim)
         dims = _measured(placements, offers, mesh, shape)
         order = max(offers, key=lambda offer: math.prod(offer.shape)).order
     else:
         placements = placements_on(mesh, given, local.ndim)
-        order = own.order if shape is None else tuple(range(local.ndim))
-        dims = _assumed(placements, own.shape, mesh, shape)
+        dims = _assumed(placements, tuple(local.shape), mesh, shape)
+        if shape is not None:  # an uneven shard's strides may say less than another's
+            order = tuple(range(local.ndim))
     spec = Spec(mesh, dims, convert.partials_of(placements), (0,) * local.ndim, local.dtype)
     if stride is not None:
         if len(stride) != local.ndim:
@@ -73,20 +60,21 @@ def spec_of_shards(
     return spec.with_strides(dense_strides(spec.shape, order))
 
 
+def _exchanged(mesh: Mesh, own: _Offer) -> list[_Offer]:
+    offers = [_Offer(*offer) for offer in comm.meet(mesh, "from_local", tuple(own))]
+    if len({offer.common for offer in offers}) > 1:
+        holdings = [f"{list(offer.shape)}, {offer.common}" for offer in offers]
+        raise mismatch("from_local: the ranks' arguments differ", mesh, holdings)
+    return offers
+
+
 def text_of(given: Any) -> str:
     return repr(list(given) if isinstance(given, (tuple, list)) else given)
 
 
 def mismatch(problem: str, mesh: Mesh, holdings: Sequence[str]) -> ShardingError:
     """An error that shows who has what."""
-    holders: dict[str, list[int]] = {}
-    for rank, text in zip(mesh.ranks, holdings, strict=True):
-        holders.setdefault(text, []).append(rank)
-    lines = [
-        f"  rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{', ...' * (len(ranks) > 8)}: {text}"
-        for text, ranks in itertools.islice(holders.items(), 16)
-    ]
-    return ShardingError("\n".join([f"{problem}.", *lines]))
+    return ShardingError(f"{problem}.\n{by_rank(dict(zip(mesh.ranks, holdings, strict=True)))}")
 
 
 def _assumed(
@@ -103,7 +91,8 @@ def _assumed(
     if expected != local:
         raise ShardingError(
             f"from_local: with shape {tuple(shape)} and {list(placements)} this rank's shard is "
-            f'{expected}, not {local}. Use run_check=True, Shard(split="ceil") or Shard(sizes=...).'
+            f"{expected}, not {local}. "
+            'Use run_check=True, Shard(split="ceil") or Shard(sizes=...).'
         )
     return dims
 
@@ -132,11 +121,7 @@ def _measured(
         lengths = [chunks[index] for index in sorted(chunks)]
         blocks = {p.blocks for _, p in shards} or {1}
         if len(blocks) > 1 or any(p.sizes is not None for _, p in shards):
-            along = [
-                dataclasses.replace(p, dim=0) if isinstance(p, Shard) and p.dim == d else None
-                for p in placements
-            ]
-            dims.append(convert.dims_of(along, [sum(lengths)], mesh.shape)[0])  # type: ignore[arg-type]
+            dims.append(convert.dim_of(sum(lengths), shards, mesh.shape))
         else:
             count = blocks.pop()
             edges = (0, *itertools.accumulate(length // count for length in lengths))

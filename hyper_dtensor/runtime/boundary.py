@@ -39,6 +39,7 @@ class ToLocal(torch.autograd.Function):
         if is_private:
             return x._local.detach()
         shard = alias.lend(x)
+        alias.borrow(x)
         return shard.view_as(shard)  # autograd then refuses a write that it couldn't track
 
     @staticmethod
@@ -56,8 +57,7 @@ class FromLocal(torch.autograd.Function):
     def forward(ctx: Any, local: Tensor, spec: Spec) -> Held:
         ctx.spec = spec
         x = _adopt(local, spec)
-        if local.grad_fn is not None:
-            alias.borrow(x)
+        alias.borrow(x)
         return x
 
     @staticmethod
@@ -98,11 +98,8 @@ def to_local(x: Held, grad_spec: Spec | None = None) -> Tensor:
 def redistribute(x: Tensor, spec: Spec, cause: Cause) -> Any:
     """`x` itself if it has the layout of `spec`, and otherwise a copy that has."""
     own = holder.spec_on(spec.mesh, x)
-    if isinstance(x, Held) and (own.mesh, own.dims, own.partial) == (
-        spec.mesh,
-        spec.dims,
-        spec.partial,
-    ):
+    is_there = own.mesh is spec.mesh and (own.dims, own.partial) == (spec.dims, spec.partial)
+    if isinstance(x, Held) and is_there:
         return x
     goal = Spec(spec.mesh, spec.dims, spec.partial, own.dense().strides, own.dtype)
     return Redistribute.apply(x, goal, cause) if _is_tracked(x) else moves.copy_as(x, goal, cause)

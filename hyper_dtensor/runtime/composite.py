@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import dispatching
 from hyper_dtensor.plan.planner import replicated
 from hyper_dtensor.rules.call import Call, Output, UnknownOutputs
 from hyper_dtensor.rules.decision import Composite
@@ -21,16 +24,15 @@ class CompositeRunner:
     def __init__(self, call: Call, rule: Composite) -> None:
         self.call, self.schema, self.rule = call, call.schema, rule
         self.is_implicit = rule.verbatim and _compat.implicit_kernel(call.schema.op) is not None
+        self.is_cast = dispatching.has_autocast_kernel(call.schema.op, call.mesh.device)
         self.outputs: Sequence[Output | None] | None = None
         if not rule.verbatim:
-            try:
+            with contextlib.suppress(UnknownOutputs):
                 self.outputs = call.outputs  # also raises what one device raises
-            except UnknownOutputs:
-                self.outputs = None
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.is_implicit:  # outside inference mode, torch has done this before we are called
-            return self.rule.function(*args, **kwargs)
+        if self.is_implicit:
+            return self._run_implicit(args, kwargs)
         schema, mesh = self.schema, self.call.mesh
         named = schema.bind(args, kwargs)
         tensors = [x for _, _, x in schema.walk(named, Tensor)]
@@ -54,6 +56,13 @@ class CompositeRunner:
                     if value is not target:
                         target.copy_(value)
             return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _run_implicit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Outside inference mode torch runs these before we are called, with autocast still on."""
+        if self.is_cast or watch.outer_op("") or not torch.is_inference_mode_enabled():
+            return self.rule.function(*args, **kwargs)
+        with dispatching.callers_state():
+            return self.rule.function(*args, **kwargs)
 
     def _conform(self, result: Any, taken: list[Tensor]) -> Any:
         leaves = flatten(result)

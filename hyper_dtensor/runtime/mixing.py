@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hyper_dtensor import comm
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.layout.spec import same_strides
+from hyper_dtensor.layout.spec import same_strides, storage_length
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
 from hyper_dtensor.runtime import alias, holder, moves, watch
 from hyper_dtensor.runtime.holder import Held
@@ -45,18 +45,18 @@ def _disturbs(target: Held, x: Held) -> bool:
     same = (start, target.shape) == (begin, x.shape)
     if same and same_strides(x.shape, target.stride(), x.stride()):
         return False
-    if target._spec.is_dense and x._spec.is_dense:
-        if (start, stop, target.stride()) != (begin, end, x.stride()):
-            raise RuntimeError(
-                "the tensor that is written and an input overlap in memory; clone() the input first"
-            )
+    is_dense = target._spec.is_dense and x._spec.is_dense
+    if is_dense and (start, stop, target.stride()) != (begin, end, x.stride()):
+        raise RuntimeError(
+            "the tensor that is written and an input overlap in memory; clone() the input first"
+        )
     return True
 
 
 def _extent(x: Held) -> tuple[int, int]:
     """The bytes of one device's storage that `x` spans."""
     start = int(x.storage_offset())
-    length = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    length = storage_length(x.shape, x.stride())
     return start * x.dtype.itemsize, (start + length) * x.dtype.itemsize
 
 
@@ -96,13 +96,10 @@ def run_mixed(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> A
         mesh = mesh or max(meshes, key=lambda each: len(each.ranks))
         operands = [moves.on_mesh(x, mesh, cause) if isinstance(x, Held) else x for x in tensors]
     result = _call(schema, schema.replace(named, Tensor, operands))
-    for x, operand in zip(tensors, operands, strict=True):
-        is_copy = (
-            getattr(operand, "_cell", None) is not holder.cell_of(x)
-            if isinstance(x, Held)
-            else False
-        )
-        if is_copy and operand is not x and any(x is target for target in targets):
+    stand_ins = dict(zip(map(id, tensors), operands, strict=True))
+    for x in targets:
+        operand = stand_ins[id(x)]
+        if getattr(operand, "_cell", None) is not holder.cell_of(x):  # it was gathered
             x.resize_(operand.shape).copy_(holder.local_of(operand))
     return _with_originals(result, operands, tensors)
 

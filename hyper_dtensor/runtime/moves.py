@@ -33,12 +33,8 @@ def fetch(
     moves = list(map(Move, names, map(holder.local_of, tensors), routes))
     reducing: dict[int, list[int]] = {}  # a tensor that is passed twice is reduced once
     for i, steps in enumerate(routes):
-        if (
-            steps
-            and steps[0].kind == "all_reduce"
-            and not steps[0].dst.partial
-            and i not in written
-        ):
+        is_total = steps and steps[0].kind == "all_reduce" and not steps[0].dst.partial
+        if is_total and i not in written:
             reducing.setdefault(id(tensors[i]), []).append(i)
     if reducing:
         permit(cause, list(zip(names, routes, strict=True)))
@@ -82,9 +78,9 @@ def start_copies(
     moves = []
     for x, spec in zip(tensors, specs, strict=True):
         x, goal = current(x, cause.op), spec
-        if isinstance(x, Held) and x._spec.mesh is not spec.mesh:
-            if (axes := spec.mesh.axes_within(x._spec.mesh)) is not None:
-                goal = spec.lifted(x._spec.mesh, axes)
+        home = x._spec.mesh if isinstance(x, Held) else spec.mesh
+        if home is not spec.mesh and (axes := spec.mesh.axes_within(home)) is not None:
+            goal = spec.lifted(home, axes)
         x = on_mesh(x, goal.mesh, cause)
         moves.append(Move("tensor", x._local, route(x._spec, goal)))
     wait = transfer.start(cause, moves)

@@ -1,7 +1,11 @@
-"""A pickle holds one rank's shard, says so, and loads only as that rank's shard."""
+"""Deep copies and pickles, which never communicate but to bring a linked view up to date.
+
+A pickle holds one rank's shard, says so, and loads only as that rank's shard.
+"""
 
 from __future__ import annotations
 
+import copy
 import warnings
 from typing import Any
 
@@ -12,10 +16,33 @@ from hyper_dtensor import comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import Factor
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import boundary, buffers, moves, native
-from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves, native
+from hyper_dtensor.runtime.holder import Cell, Held
 
 FORMAT = 1
+
+
+def deep_copy(x: Held, memo: dict[int, Any]) -> Held:
+    """As on one device, the copies of aliases are aliases of each other."""
+    alias.settle(x, "deepcopy")
+    root = _copied_root(holder.cell_of(x), memo)
+    return holder.view(root, _copied_shard(x._local, memo), x._spec, int(x.storage_offset()))
+
+
+def _copied_root(cell: Cell, memo: dict[int, Any]) -> Held:
+    if id(cell) not in memo:
+        root = holder.new(_copied_shard(cell.root, memo), cell.spec)
+        if link := cell.state and cell.state.link:
+            parent = _copied_root(cell.state.parent, memo)
+            source = holder.view(parent, _copied_shard(link.source, memo), link.source_spec, 0)
+            alias.link(holder.cell_of(root), source, link.flip)
+        memo[id(cell)] = cell, root  # with the cell, so that its id stays taken
+    found: Held = memo[id(cell)][1]
+    return found
+
+
+def _copied_shard(shard: Tensor, memo: dict[int, Any]) -> Tensor:
+    return copy.deepcopy(shard.detach(), memo)
 
 
 def reduce(x: Held) -> tuple[Any, ...]:
@@ -25,7 +52,7 @@ def reduce(x: Held) -> tuple[Any, ...]:
     if not spec.is_replicated:
         warnings.warn(
             "a pickled ShardedTensor holds only this rank's shard, and loads only on this rank of "
-            "the same mesh. For the whole tensor, save full_tensor() or use a distributed checkpoint.",
+            "the same mesh. For the whole tensor, save full_tensor() or a distributed checkpoint.",
             stacklevel=1,
         )
     mesh = spec.mesh
@@ -60,7 +87,8 @@ def load(shard: Tensor, facts: dict[str, Any]) -> Tensor:
         shape, names, _ = facts["mesh"]
         raise ShardingError(
             f"this pickle holds one shard, that of coordinate {facts['coordinate']} in a mesh "
-            f"{dict(zip(names, shape, strict=True))}. It loads only on that rank, once the mesh exists."
+            f"{dict(zip(names, shape, strict=True))}. "
+            "It loads only on that rank, once the mesh exists."
         )
     if facts["is_parameter"]:
         return torch.nn.Parameter(x, facts["requires_grad"])

@@ -49,7 +49,9 @@ class Piece:
         return local.as_strided(sizes, steps, local.storage_offset() + offset)
 
     def _grid(self, device: torch.device) -> tuple[Tensor, ...]:
-        lines = [torch.arange(r.size) if r.picks is None else r.picks for r in self.runs]
+        lines = [
+            torch.arange(r.size, device=device) if r.picks is None else r.picks for r in self.runs
+        ]
         return torch.meshgrid([line.to(device) for line in lines], indexing="ij")
 
     def read(self, local: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Random ops with one device's values: draw the whole tensor with torch's kernel, keep the shard."""
+"""Random ops with one device's values: draw the whole tensor as torch does, and keep the shard."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:
         return lambda _, named: torch.empty_like(named["self"]).bernoulli_(
             named["p"], generator=named["generator"]
         )
-    return _dropout if schema.packet == "native_dropout" else None
+    return _dropout if schema.packet in ("native_dropout", "npu::_npu_dropout") else None
 
 
 def _like(schema: Schema, named: dict[str, Any]) -> Tensor:
@@ -56,9 +56,8 @@ def _fill(schema: Schema, named: dict[str, Any]) -> Tensor:
         return x
     with _agreed(x._spec.mesh, kwargs["generator"], x.device):
         if counter.is_enabled():
-            schema.op(
-                x._local.new_empty(1), *args, **kwargs | {"generator": torch.Generator(x.device)}
-            )  # checks the arguments
+            trial = torch.empty(1, dtype=x.dtype, device="cpu")
+            schema.op(trial, *args, generator=torch.Generator())  # checks the arguments
             x.copy_(counter.draw(schema.packet, x, args, kwargs["generator"]))
         elif x.numel() > PIECE and _can_stream(x) and _streams(schema.op, x.dtype, *args):
             d = next(d for d in x._spec.order if x.shape[d] > 1)
@@ -101,19 +100,20 @@ def _streams(op: Op, dtype: torch.dtype, *args: Any) -> bool:
 
 
 def _dropout(schema: Schema, named: dict[str, Any]) -> Any:
-    x, p, train = named["input"], named["p"], named["train"]
+    (x, p, *train), _ = schema.unbind(named)
     keep = torch.empty_like(x, dtype=torch.bool)
-    if train is False or x.is_meta:
+    if train == [False] or x.is_meta:
         return x.clone(), keep.fill_(True)
     if counter.is_enabled():
-        keep.bernoulli_(1 - p)
+        mask = keep.bernoulli_(1 - p)
     else:
         with _agreed(x._spec.mesh, None, x.device):
-            mask = schema.op(_whole_like(x), p, train)[1]
-        if mask.shape != x.shape:  # a bit mask, which only the device's own kernels can read
-            return NotImplemented
-        keep.copy_(mask)
-    return x * keep * (1 / (1 - p) if p < 1 else 0.0), keep
+            kept, mask = schema.op(_whole_like(x).fill_(1), p, *train)
+        if mask.dtype == torch.bool:
+            mask = keep.copy_(mask)
+        else:  # Ascend's bit mask stays whole, since only its own kernels can read it
+            keep.copy_(kept != 0)
+    return x * keep * (1 / (1 - p) if p < 1 else 0.0), mask
 
 
 def run_replicated(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -130,7 +130,7 @@ def _agreed(mesh: Mesh, generator: torch.Generator | None, device: torch.device)
     States are compared through the store. On an accelerator that would stall the host, so there it
     is skipped while the generator has moved only by sharded draws.
     """
-    if len(mesh.ranks) == 1 or device.type == "meta" or _compat.is_tracing():
+    if len(mesh.ranks) == 1 or not _has_readable_state(device):
         yield
         return
     source = generator or _compat.default_generator(device)
@@ -156,6 +156,14 @@ def _agreed(mesh: Mesh, generator: torch.Generator | None, device: torch.device)
     finally:
         if not is_first:
             source.set_state(own)
+
+
+def _has_readable_state(device: torch.device) -> bool:
+    if device.type == "meta" or _compat.is_tracing():
+        return False
+    if device.type == "cuda":
+        return not torch.cuda.is_current_stream_capturing()
+    return device.type == "cpu" or hasattr(torch.get_device_module(device), "default_generators")
 
 
 def _digest(state: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Ops that address one device's storage or change a tensor's metadata in place."""
+"""Ops that change a tensor's metadata in place or ask about its storage, so no plan fits them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_dtensor import _compat
 from hyper_dtensor.errors import ShardingError
-from hyper_dtensor.layout.spec import Spec, dense_strides, same_strides
-from hyper_dtensor.rules.schema import Schema, overloads, schema_of
-from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
+from hyper_dtensor.layout.spec import dense_strides
+from hyper_dtensor.rules.schema import Schema, overloads
+from hyper_dtensor.runtime import alias, buffers, guards, holder, moves, watch
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.strided import as_strided, base_of, storage_bytes
 
 
 def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:
@@ -27,63 +27,12 @@ def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:
 
 def _view_in_place(schema: Schema, named: dict[str, Any]) -> Any:
     """`t_`, `squeeze_` and the like: become the view."""
-    x = named["self"]
-    for op in overloads(schema.packet.removesuffix("_")):
-        if schema_of(op).arguments == schema.arguments:
-            holder.rebind(x, op(*named.values()))
-            return x
-    raise ShardingError(f"{schema.name} is not supported on a sharded tensor")
-
-
-def _base(x: Held) -> Held:
-    """The tensor that owns the storage of `x` on one device."""
-    cell = alias.lineage(holder.cell_of(x))[-1]
-    with torch.inference_mode(x.is_inference()):
-        base = holder.new(cell.root, cell.spec)
-    base._cell = cell
-    return base
-
-
-def _length(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements of storage that a tensor spans."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-
-
-def _as_strided(x: Held, size: list[int], stride: list[int], offset: int | None) -> Held:
-    start = int(x.storage_offset())
-    offset = start if offset is None else offset
-    if (tuple(size), offset, len(stride)) == (x.shape, start, x.ndim) and min(
-        stride, default=0
-    ) >= 0:
-        if same_strides(size, stride, x.stride()):
-            return holder.view(x, x._local.detach(), x._spec.with_strides(stride), start)
-    if any(cell.state.link.flip for cell in alias.lineage(holder.cell_of(x))[:-1]):
-        raise ShardingError("as_strided is not supported on a conjugate view; use resolve_conj()")
-    base = _base(x)
-    spec, local = base._spec, base._local
-    length = _length(spec.shape, spec.strides)
-    # On the meta device this raises what one device raises, before any collective.
-    torch.empty(0, device="meta").new_empty(
-        length * spec.dtype.itemsize // x.dtype.itemsize
-    ).as_strided(size, stride, offset)
-    if (
-        _length(size, stride)
-        and (offset + _length(size, stride)) * x.dtype.itemsize > length * spec.dtype.itemsize
-    ):
-        raise RuntimeError(
-            f"as_strided: size {size}, stride {stride} and offset {offset} are out of bounds"
-        )
-    if not spec.is_replicated or not same_strides(spec.shape, local.stride(), spec.strides):
-        cause = watch.Cause(watch.outer_op("as_strided"), "it addresses the whole storage")
-        whole = local.new_zeros(length).as_strided(spec.shape, spec.strides)
-        buffers.assign(whole, moves.moved(base, spec.gathered(), cause)._local)
-        base = linked_copy(base, whole, spec.gathered())
-    flat = base._local.as_strided((length,), (1,))
-    if flat.dtype != x.dtype:
-        flat = flat.view(torch.uint8)
-        flat = flat[: len(flat) - len(flat) % x.dtype.itemsize].view(x.dtype)
-    shard = flat.as_strided(size, stride, flat.storage_offset() + offset)
-    return holder.view(base, shard, Spec.replicated(spec.mesh, size, stride, x.dtype), offset)
+    x, name = named["self"], schema.packet.removesuffix("_")
+    views = overloads(schema.name.replace(schema.packet, name)) or overloads(name)
+    if not views:
+        raise ShardingError(f"{schema.name} is not supported on a sharded tensor")
+    holder.rebind(x, views[0](*named.values()))
+    return x
 
 
 def _resize(x: Tensor, size: Sequence[int], memory_format: torch.memory_format | None) -> Tensor:
@@ -94,14 +43,11 @@ def _resize(x: Tensor, size: Sequence[int], memory_format: torch.memory_format |
     if memory_format == torch.preserve_format:
         raise RuntimeError("resize_ doesn't support torch.preserve_format")
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
-    if math.prod(size) == x.numel() > 0 and x.is_contiguous() and strides == dense_strides(size):
-        holder.rebind(x, x.view(size))  # type: ignore[arg-type]
-        return x
-    base = _base(x)
+    base = base_of(x)
     needed = (int(x.storage_offset()) + math.prod(size)) * x.dtype.itemsize
-    if needed > _length(base.shape, base.stride()) * base.dtype.itemsize:
+    if math.prod(size) and needed > storage_bytes(base):
         _grow(base, -(-needed // base.dtype.itemsize))
-    holder.rebind(x, _as_strided(x, list(size), list(strides), None))
+    holder.rebind(x, as_strided(x, size, strides, None))
     return x
 
 
@@ -111,7 +57,7 @@ def _grow(base: Held, length: int) -> None:
     cause = watch.Cause(watch.outer_op("resize_"), "it addresses the whole storage")
     values = moves.moved(base, spec.gathered(), cause)._local
     longer = holder.held_on(spec.mesh, values.new_empty(length))
-    start = _as_strided(longer, list(spec.shape), list(spec.strides), 0)
+    start = as_strided(longer, spec.shape, spec.strides, 0)
     buffers.assign(start._local, values)
     alias.link(holder.cell_of(base), start)
 
@@ -135,7 +81,7 @@ def _set(x: Tensor, source: Any = None, *geometry: Any) -> Tensor:
     if geometry:
         offset, size, stride = geometry
         start = source.storage_offset() + offset
-        source = _as_strided(source, size, stride or list(dense_strides(size)), start)
+        source = as_strided(source, size, stride or dense_strides(size), start)
     holder.rebind(x, source)
     return x
 
@@ -157,12 +103,19 @@ def _flipped(flip: Callable[[Tensor], Tensor], x: Held) -> Held:
     return linked_copy(x, flip(buffers.compact(shard, shard)).expand(shard.shape), spec, flip)
 
 
+def _packed_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Plain results, since recurrent layers read the memory of the batch sizes."""
+    cause = watch.Cause("pack_padded_sequence", "it interleaves the sequences")
+    wholes = moves.gathered(x, cause), moves.gathered(lengths, cause)
+    return torch.ops.aten._pack_padded_sequence(*wholes, batch_first)  # type: ignore[no-any-return]
+
+
 def _on_shard(op: Callable[..., Any], x: Held, *args: Any) -> Any:
     return op(x._local, *args)
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
-    "as_strided": _as_strided,
+    "as_strided": as_strided,
     "resize_": _resize,
     "resize_as_": _resize_as,
     "set_": _set,
@@ -171,21 +124,10 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "_has_compatible_shallow_copy_type": lambda x, other: type(x) is type(other),
     "_conj": functools.partial(_flipped, torch.conj_physical),
     "_neg_view": functools.partial(_flipped, torch.neg),
+    "_pack_padded_sequence": _packed_sequence,
     "is_pinned": functools.partial(_on_shard, torch.ops.aten.is_pinned.default),
     "record_stream": functools.partial(_on_shard, torch.ops.aten.record_stream.default),
 }
 
 
-@functools.cache
-def guard_index_tensors() -> Any:
-    """`tensor_split` reads its indices' memory before any dispatch, so it gets them gathered."""
-    op = torch.ops.aten.tensor_split.tensor_indices_or_sections
-
-    def kernel(x: Tensor, indices: Tensor, dim: int = 0) -> Any:
-        cause = watch.Cause("tensor_split", "it needs the values of its indices")
-        indices = moves.gathered(indices, cause)
-        if indices.device.type != "cpu" or indices.dtype != torch.int64 or indices.ndim > 1:
-            raise RuntimeError("tensor_split takes a 0-d or 1-d int64 tensor on the CPU")
-        return torch.tensor_split(x, indices.tolist(), dim)
-
-    return _compat.intercept(op, kernel, lambda _, indices, *__: isinstance(indices, Held))
+guard_index_tensors = guards.install

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor import _compat, comm
+from hyper_dtensor._compat import dispatching
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.convert import placements_of
 from hyper_dtensor.layout.named import Layout, layout_of, resolve
@@ -33,6 +34,24 @@ from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.strict import is_strict
 
 _FIELDS = ("_local", "_spec", "_cell")
+
+
+def _as_number(method: Callable[[Tensor], Any]) -> Any:
+    def convert(self: Tensor) -> Any:
+        with dispatching.python_dispatch():
+            return method(self)
+
+    return convert
+
+
+def _needing_memory(name: str) -> Any:
+    def refuse(self: Tensor, *args: Any, **kwargs: Any) -> None:
+        raise ShardingError(
+            f"{name} needs the tensor's memory, which is spread over the ranks; "
+            "call it on to_local() or full_tensor()"
+        )
+
+    return refuse
 
 
 class ShardedTensor(Held):
@@ -80,11 +99,8 @@ class ShardedTensor(Held):
         The ranks exchange sizes, so ragged shards work and mismatched ones raise. With
         `run_check=False` nothing is exchanged, and shards are even unless `shape` is given.
         """
-        if (
-            not isinstance(local, Tensor)
-            or isinstance(local, Held)
-            or local.layout != torch.strided
-        ):
+        is_plain = isinstance(local, Tensor) and not isinstance(local, Held)
+        if not is_plain or local.layout != torch.strided:
             raise TypeError(f"from_local: local must be a plain tensor, not {type(local).__name__}")
         home = comm.mesh_of(mesh)
         native.prepare()
@@ -125,7 +141,8 @@ class ShardedTensor(Held):
     # For composites: see rules/shards.py.
 
     def _moved(self, spec: Spec) -> Held:
-        return moves.moved(self, spec, watch.Cause(watch.outer_op("an op"), "its rule needs it"))
+        op = watch.outer_op("an op")
+        return moves.moved(self, spec, watch.Cause(op, f"{op} works across the shards"))
 
     def _assembled(self, shard: Tensor, spec: Spec) -> Held:
         return holder.new(buffers.packed(shard, spec), spec.dense())
@@ -165,6 +182,13 @@ class ShardedTensor(Held):
 
     # Python values
 
+    __float__ = _as_number(Tensor.__float__)
+    __index__ = _as_number(Tensor.__index__)
+    __complex__ = _as_number(Tensor.__complex__)
+    __dlpack__ = _needing_memory("DLPack")
+    apply_ = _needing_memory("apply_")
+    share_memory_ = _needing_memory("share_memory_")
+
     def _value(self, op: str) -> Tensor:
         cause = watch.Cause(op, "it needs the whole value")
         return moves.moved(self, self._spec.gathered(), cause)._local
@@ -188,10 +212,8 @@ class ShardedTensor(Held):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Never communicates, so it shows this rank's shard."""
         shown = alias.known_total(self)
-        if shown._spec.partial:
-            title = "term"
-        else:
-            title = "value" if shown._spec.is_replicated else "shard"
+        spec = shown._spec
+        title = "value" if spec.is_replicated else "term" if spec.partial else "shard"
         if alias.is_outdated(self):
             title = f"outdated {title}"
         head = f"ShardedTensor({self._spec}, {title}="
@@ -208,20 +230,20 @@ class ShardedTensor(Held):
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         if not self.is_leaf:
             raise RuntimeError("only leaf tensors can be deep-copied; detach() this one first")
-        alias.settle(self, "deepcopy")
-        spec = self._spec.dense()
-        result: Any = holder.new(buffers.copied(self._local, spec), spec)
+        result: Any = pickling.deep_copy(self, memo)
         memo[id(self)] = result.requires_grad_(self.requires_grad)
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
-        attributes = {name: value for name, value in vars(self).items() if name not in _FIELDS}
-        vars(result).update(copy.deepcopy(attributes, memo))
+        vars(result).update(copy.deepcopy(self._attributes(), memo))
         return result  # type: ignore[no-any-return]
 
     def __copy__(self) -> Tensor:
         result = self.data.requires_grad_(self.requires_grad)
-        vars(result).update({k: v for k, v in vars(self).items() if k not in _FIELDS})
+        vars(result).update(self._attributes())
         return result
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _FIELDS}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return pickling.reduce(self)

@@ -1,0 +1,96 @@
+"""`as_strided`, which addresses the storage that a tensor would have on one device.
+
+Autograd calls it for every write to a view, so windows that are slices of the base stay sharded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout.spec import Spec, same_strides, storage_length
+from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
+from hyper_dtensor.runtime.execute import linked_copy
+from hyper_dtensor.runtime.holder import Held
+
+
+def base_of(x: Held) -> Held:
+    """The tensor that owns the storage of `x` on one device."""
+    cell = alias.lineage(holder.cell_of(x))[-1]
+    with torch.inference_mode(x.is_inference()):
+        base = holder.new(cell.root, cell.spec)
+    base._cell = cell
+    return base
+
+
+def storage_bytes(base: Held) -> int:
+    return storage_length(base.shape, base.stride()) * base.dtype.itemsize
+
+
+def as_strided(x: Held, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Held:
+    start = int(x.storage_offset())
+    offset = start if offset is None else offset
+    torch.empty(0, device="meta").as_strided(size, stride, offset)  # checks signs and lengths
+    if (tuple(size), offset) == (x.shape, start) and same_strides(size, stride, x.stride()):
+        return _restrided(x, stride, offset)
+    if alias.is_flipped(x):
+        raise ShardingError("as_strided is not supported on a conjugate view; use resolve_conj()")
+    base, length = base_of(x), storage_length(size, stride)
+    if length and (offset + length) * x.dtype.itemsize > storage_bytes(base):
+        raise RuntimeError(
+            f"as_strided: size {size}, stride {stride} and offset {offset} are out of bounds"
+        )
+    if length and base.dtype == x.dtype and base._spec.is_dense:
+        with watch.on_behalf_of("as_strided"):
+            if (found := _as_slices(base, size, stride, offset)) is not None:
+                return _restrided(found, stride, offset)
+    base = _gathered(base)
+    flat = base._local.as_strided((storage_length(base.shape, base.stride()),), (1,))
+    if flat.dtype != x.dtype:
+        flat = flat.view(torch.uint8)
+        flat = flat[: len(flat) - len(flat) % x.dtype.itemsize].view(x.dtype)
+    shard = flat.as_strided(size, stride, flat.storage_offset() + offset)
+    return holder.view(base, shard, Spec.replicated(x._spec.mesh, size, stride, x.dtype), offset)
+
+
+def _restrided(x: Tensor, stride: Sequence[int], offset: int) -> Held:
+    assert isinstance(x, Held)
+    return holder.view(x, x._local.detach(), x._spec.with_strides(stride), offset)
+
+
+def _as_slices(
+    base: Held, size: Sequence[int], stride: Sequence[int], offset: int
+) -> Tensor | None:
+    """The window as a block of the storage, seen as a grid with the window's strides."""
+    moving = sorted(
+        (d for d, step in enumerate(stride) if step and size[d] > 1), key=lambda d: -stride[d]
+    )
+    grid, block, outer = [], [], base.numel()
+    for step, count in (*((stride[d], size[d]) for d in moving), (1, 1)):
+        first = offset % outer // step
+        if outer % step or first + count > outer // step:
+            return None
+        grid.append(outer // step)
+        block.append(slice(first, first + count))
+        outer = step
+    found = base.permute(base._spec.order).view(grid)[tuple(block)].squeeze(-1)
+    found = found.permute([moving.index(d) for d in sorted(moving)])
+    for d in range(len(size)):
+        if d not in moving:
+            found = found.unsqueeze(d)
+    return found.expand(size)
+
+
+def _gathered(base: Held) -> Held:
+    """`base`, or a linked copy of it, with all of one device's storage on every rank."""
+    spec = base._spec
+    if spec.is_replicated and spec.is_dense:
+        return base
+    cause = watch.Cause(watch.outer_op("as_strided"), "it addresses the whole storage")
+    memory = base._local.new_zeros(storage_length(spec.shape, spec.strides))
+    whole = memory.as_strided(spec.shape, spec.strides)
+    buffers.assign(whole, moves.moved(base, spec.gathered(), cause)._local)
+    return linked_copy(base, whole, spec.gathered())
