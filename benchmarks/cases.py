@@ -1,0 +1,158 @@
+"""One model, made parallel in each way by hand, by torch's own tools, and by hyper_dtensor.
+
+A contender takes the model, the global batch and the mesh. It returns a function that
+does the work once: a training step that gives its loss, or a generation that gives its tokens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import parallel as tp
+from torch.nn.parallel import DistributedDataParallel
+
+import by_hand
+import hyper_dtensor as hd
+from demo import PLAN
+from llama import Llama, generate, next_token_loss
+
+Work = Callable[[], Tensor]
+
+
+class Case(NamedTuple):
+    name: str
+    axes: dict[str, int]  # "dp" splits the batch, and "tp" the layers
+    fully_sharded: bool = False
+    large: bool = False
+    new_tokens: int = 0  # to generate, instead of training
+    new_lengths: bool = False  # each prompt is longer than all earlier texts, so shapes are new
+
+
+CASES = [
+    Case("data parallel", {"dp": 4}),
+    Case("fully sharded", {"dp": 4}, fully_sharded=True),
+    Case("tensor parallel", {"tp": 4}),
+    Case("2-D", {"dp": 2, "tp": 2}, fully_sharded=True),
+    Case("2-D, large model", {"dp": 2, "tp": 2}, fully_sharded=True, large=True),
+    Case("generation", {"tp": 4}, new_tokens=16),
+    Case("generation, new lengths", {"tp": 4}, new_tokens=16, new_lengths=True),
+]
+
+
+def _work(
+    case: Case,
+    model: nn.Module,
+    tokens: Tensor,
+    loss_of: Callable[[nn.Module, Tensor], Tensor] = next_token_loss,
+    context: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
+    after_backward: Callable[[], None] = lambda: None,
+) -> Work:
+    if case.new_tokens:
+        text, lengths = tokens.view(1, -1), itertools.count(8, case.new_tokens * case.new_lengths)
+        return lambda: generate(model, text[:, : next(lengths)], case.new_tokens)
+    groups: dict[object, list[Tensor]] = {}  # DTensor's foreach ops take tensors of one mesh
+    for parameter in model.parameters():
+        mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
+        groups.setdefault(mesh, []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups.values()], foreach=True)
+
+    def step() -> Tensor:
+        with context():
+            loss = loss_of(model, tokens)
+            loss.backward()
+        after_backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _own_rows(tokens: Tensor, mesh: DeviceMesh) -> Tensor:
+    if "dp" not in mesh.mesh_dim_names:
+        return tokens
+    return tokens.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()]
+
+
+def _fsdp2(model: Llama, mesh: DeviceMesh) -> None:
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh["dp"])
+
+
+def plain(case: Case, model: Llama, tokens: Tensor, mesh: DeviceMesh) -> Work:
+    """One device does everything, and the other ranks wait."""
+    return _work(case, model, tokens) if mesh.get_rank() == 0 else lambda: torch.zeros(())
+
+
+def hand(case: Case, model: Llama, tokens: Tensor, mesh: DeviceMesh) -> Work:
+    """Nobody writes fully sharded training by hand any more, so FSDP2 does that part."""
+    options = {}
+    if "tp" in case.axes:
+        group = mesh.get_group("tp")
+        by_hand.split_weights(model, group)
+        options["loss_of"] = lambda *args: by_hand.split_vocabulary_loss(*args, group)
+        if case.new_tokens:
+            by_hand.gather_logits(model, group)
+    if case.fully_sharded:
+        _fsdp2(model, mesh)
+    elif "tp" not in case.axes:
+        options["after_backward"] = lambda: by_hand.average_gradients(model, mesh.get_group("dp"))
+    return _work(case, model, _own_rows(tokens, mesh), **options)
+
+
+def torch_tools(case: Case, model: Llama, tokens: Tensor, mesh: DeviceMesh) -> Work:
+    """DDP, FSDP2 and `parallelize_module`, set up for the least traffic and overhead.
+
+    Only the linear layers see DTensors. Each region's input is wrapped once, so that its gradient
+    is reduced once, and the loss works on split logits.
+    """
+    options = {}
+    if "tp" in case.axes:
+        whole, others = Replicate(), (None, None, None)
+        styles = {
+            "layers.*.attention": tp.PrepareModuleInput(
+                input_layouts=(whole, *others), desired_input_layouts=(whole, *others)
+            ),
+            "layers.*.mlp": tp.PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole),
+            "layers.*.attention.[qkv]*": tp.ColwiseParallel(),
+            "layers.*.attention.out": tp.RowwiseParallel(),
+            "layers.*.mlp.[gu]*": tp.ColwiseParallel(),
+            "layers.*.mlp.down": tp.RowwiseParallel(),
+            "head": tp.ColwiseParallel(output_layouts=whole)
+            if case.new_tokens
+            else tp.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
+        }
+        tp.parallelize_module(model, mesh["tp"], styles)
+        options["context"] = tp.loss_parallel
+    if case.fully_sharded:
+        _fsdp2(model, mesh)
+    elif "tp" not in case.axes:
+        for name, buffer in list(model.named_buffers()):  # or DDP sends these constants each step
+            delattr(model, name)
+            setattr(model, name, buffer)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _work(case, model, _own_rows(tokens, mesh), **options)
+
+
+def ours(case: Case, model: Llama, tokens: Tensor, mesh: DeviceMesh) -> Work:
+    plans = [PLAN] if "tp" in case.axes else []
+    if case.fully_sharded:
+        plans.append(hd.plans.fully_sharded("dp"))
+    hd.shard_module(model, mesh, plans)
+    rows = "dp" if "dp" in case.axes else None
+    return _work(case, model, hd.distribute_tensor(tokens, mesh, (rows, None)))
+
+
+def contenders(case: Case) -> dict[str, Callable[[Case, Llama, Tensor, DeviceMesh], Work]]:
+    found = {"plain": plain, "hand": hand, "torch": torch_tools, "ours": ours}
+    if case.fully_sharded and "tp" not in case.axes:
+        del found["hand"]  # it would be FSDP2 again
+    return found

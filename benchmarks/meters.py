@@ -1,0 +1,92 @@
+"""Time, memory and traffic, read from outside the library that is being measured."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+Table = dict[str, dict[str, float]]  # by row, then by column
+
+# With these a process hands freed tensors straight back, so that its resident size follows them.
+# They slow it down, so times come from another process.
+EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384", "MKL_DISABLE_FAST_MM": "1"}
+
+
+def has_device(device: str) -> bool:
+    return hasattr(torch, device) and getattr(torch, device).is_available()
+
+
+def synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def in_turns(
+    works: Mapping[str, Work], rounds: int, settle: Work, span: float = 0.0
+) -> dict[str, list[float]]:
+    """Seconds per call in each round. Taking turns spreads a machine's moods over all the works.
+
+    `settle` runs between turns, untimed. Short works are repeated to last `span` seconds.
+    """
+
+    def turn(work: Work, calls: int) -> float:
+        settle()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        return (time.perf_counter() - start) / calls
+
+    warm = {name: min(turn(work, 1), turn(work, 1)) for name, work in works.items()}
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            times[name].append(turn(work, 1 + int(span / warm[name])))
+    return times
+
+
+def _kernel_counter(file: str, name: str) -> int:
+    return int(re.findall(rf"^{name}:\s*(\d+)", Path("/proc/self", file).read_text(), re.M)[0])
+
+
+def bytes_sent() -> int:
+    """All that this process has written so far, which includes gloo's sockets."""
+    return _kernel_counter("io", "wchar")
+
+
+def count_collectives(work: Work) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silent
+    with torch.autograd.profiler.profile() as profile:
+        work()
+    return sum(event.name().startswith("c10d::") for event in profile.kineto_results.events())
+
+
+def _release_garbage() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def memory_in_use(device: str) -> int:
+    _release_garbage()
+    if device != "cpu":
+        return torch.accelerator.memory_allocated()
+    return _kernel_counter("status", "RssAnon") * 1024
+
+
+def peak_memory(work: Work, device: str) -> int:
+    """The most bytes in use at once while `work` runs."""
+    _release_garbage()
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        work()
+        return torch.accelerator.max_memory_allocated()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    work()
+    return (_kernel_counter("status", "VmHWM") - _kernel_counter("status", "RssFile")) * 1024

@@ -1,0 +1,159 @@
+"""Turn the measurements into Markdown, and put that into the docs."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import statistics
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import chart
+from cases import CASES
+from meters import Table
+from steps import RANKS
+
+Results = dict[str, Any]
+STEP_COLUMNS = {"plain": "One device", "hand": "By hand", "torch": "torch", "ours": "Ours"}
+STEP_TITLES = {
+    "time": "Step time, ms",
+    "rate": "Tokens per second",
+    "memory": "Peak memory of a rank, MB",
+    "traffic": "Sent by all ranks, MB",
+    "collectives": "Collectives",
+}
+PEERS = {"data parallel": "DDP", "fully sharded": "FSDP2"}
+REGION = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
+MARGIN = 1.02  # a smaller difference is a tie
+
+
+def conditions(device: str, tiny: bool) -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    hardware = f"{len(os.sched_getaffinity(0))} cores of an {(names or [platform.machine()])[0]}"
+    if device != "cpu":
+        module = getattr(torch, device)
+        hardware += f" with {module.device_count()} x {module.get_device_name()}"
+    return (
+        f"Measured {'at toy size ' * tiny}by `make bench DEVICE={device}` on {hardware} "
+        f"(load average {os.getloadavg()[0]:.1f} at the start), with torch {torch.__version__} and "
+        f"Python {platform.python_version()}."
+    )
+
+
+def number(value: float) -> str:
+    if value >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _markdown(rows: Iterable[Iterable[str]]) -> str:
+    head, *body = (list(row) for row in rows)
+    rule = ["---", *["--:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
+
+
+def _table(title: str, table: Table, columns: dict[str, str], against: list[str]) -> str:
+    """The figures, and then ours divided by those of each column in `against`."""
+    shown = [key for key in columns if any(key in row for row in table.values())]
+    rows = [[title, *(columns[key] for key in shown), *(f"Ours / {columns[k]}" for k in against)]]
+    for name, row in table.items():
+        figures = (number(row[key]) if key in row else "" for key in shown)
+        ratios = (f"{row['ours'] / row[key]:.2f}" if row.get(key) else "" for key in against)
+        rows.append([name, *figures, *ratios])
+    return _markdown(rows)
+
+
+def _mean_ratio(table: Table, over: str, under: str) -> float:
+    return statistics.geometric_mean(row[over] / row[under] for row in table.values())
+
+
+def _ops(results: Results) -> str:
+    table = {op: dict(row) for op, row in results["warm"].items()}
+    for op, row in results.get("python", {}).items():
+        table[op]["python"] = row["ours"]
+    table["**Geometric mean**"] = {
+        key: statistics.geometric_mean(row[key] for row in table.values())
+        for key in next(iter(table.values()))
+    }
+    columns = {"plain": "Plain", "torch": "DTensor", "python": "Ours in Python", "ours": "Ours"}
+    return _table("Warm call, µs", table, columns, ["plain", "torch"])
+
+
+def _steps(results: Results) -> str:
+    tables = {kind: dict(results.get(kind, {})) for kind in STEP_TITLES}
+    for case in CASES:
+        if case.new_tokens and (row := tables["time"].pop(case.name, None)):
+            tables["rate"][case.name] = {k: case.new_tokens * 1e3 / ms for k, ms in row.items()}
+    return "\n\n".join(
+        _table(STEP_TITLES[kind], table, STEP_COLUMNS, ["hand", "torch"])
+        for kind, table in tables.items()
+        if table
+    )
+
+
+def _losses(results: Results) -> str:
+    kinds = {"warm": "time", "first": "first call", "time": "time", "memory": "memory"}
+    kinds |= {"traffic": "bytes", "collectives": "collectives"}
+    lost: dict[str, list[str]] = {}
+    for kind, what in kinds.items():
+        for name, row in results.get(kind, {}).items():
+            if row["ours"] > MARGIN * row["torch"]:
+                lost.setdefault(name, []).append(f"{row['ours'] / row['torch']:.2f}x the {what}")
+    lines = [
+        f"- {name}: {', '.join(items)} of {PEERS.get(name, 'DTensor')}"
+        for name, items in lost.items()
+    ]
+    if not lines:
+        return "No figure is more than 2% worse than torch's."
+    return "\n".join(["Figures that are more than 2% worse than torch's:", "", *lines])
+
+
+def _headline(results: Results) -> str:
+    warm, time, traffic = results["warm"], results["time"], results.get("traffic")
+
+    def ratio(table: Table, case: str, peer: str = "torch") -> str:
+        return f"{table[case]['ours'] / table[case][peer]:.2f}x"
+
+    lines = [
+        f"A warm op takes {_mean_ratio(warm, 'ours', 'plain'):.1f}x the time of a plain tensor's. "
+        f"DTensor takes {_mean_ratio(warm, 'torch', 'plain'):.1f}x.",
+        f"A training step on {RANKS} ranks takes {ratio(time, 'data parallel')} the time of DDP, "
+        f"{ratio(time, 'fully sharded')} that of FSDP2, and {ratio(time, 'tensor parallel')} that "
+        "of DTensor's tensor parallelism.",
+    ]
+    if traffic:
+        lines.append(
+            f"With only its weights annotated, a tensor-parallel step sends "
+            f"{ratio(traffic, 'tensor parallel', 'hand')} the bytes of hand-placed collectives."
+        )
+    bullets = (textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in lines)
+    return "\n".join([*bullets, "", _conditions(results)])
+
+
+def _conditions(results: Results) -> str:
+    warning = " **Native replay was off.**" * (not results.get("native", True))
+    return textwrap.fill(results["conditions"] + warning, 100)
+
+
+def sections(results: Results) -> dict[str, str]:
+    found = {"conditions": _conditions(results)}
+    if "warm" in results:
+        columns = {"torch": "DTensor", "ours": "Ours"}
+        found["ops"] = _ops(results)
+        found["first"] = _table("First `mm`, ms", results["first"], columns, ["torch"])
+    found |= {"steps": _steps(results), "losses": _losses(results)}
+    return {name: text for name, text in found.items() if text}
+
+
+def write(results: Results, root: Path) -> None:
+    """Draw the chart, and fill each `<!-- bench: NAME -->` up to its `<!-- /bench -->`."""
+    texts = {**sections(results), "headline": _headline(results)}
+    for path in (root / "README.md", root / "docs/performance.md"):
+        page = REGION.sub(lambda m: f"{m[1]}{texts[m[2]]}\n{m[3]}", path.read_text("utf-8"))
+        path.write_text(page, "utf-8")
+    (root / "docs/overhead.svg").write_text(chart.overhead(results["warm"]), "utf-8")

@@ -1,0 +1,114 @@
+"""Whole training steps and generation on real ranks: their time, traffic and peak memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+import hyper_dtensor as hd
+import meters
+from cases import Case, Work, contenders
+from llama import Config, Llama
+
+TINY = Config(vocabulary=32, width=32, hidden=32, head_size=4, layers=1)
+USUAL = Config(vocabulary=1024, width=256, hidden=704, layers=4)
+LARGE = Config(vocabulary=1024, width=640, hidden=1792, layers=7)
+RANKS, BATCH, LENGTH = 4, 8, 64
+
+
+def _meshes(cases: list[Case], device: str) -> Iterator[tuple[Case, DeviceMesh]]:
+    mesh_of = functools.cache(hd.init_mesh)
+    for case in cases:
+        mesh = mesh_of(device=device, **case.axes)
+        if mesh.get_rank() == 0:
+            print(f"  {case.name}", file=sys.stderr, flush=True)
+        yield case, mesh
+
+
+def build(case: Case, name: str, mesh: DeviceMesh, tiny: bool) -> Work:
+    config = TINY if tiny else LARGE if case.large else USUAL
+    torch.manual_seed(0)
+    model = Llama(config).to(mesh.device_type)
+    tokens = torch.randint(config.vocabulary, (BATCH, LENGTH + 1)).to(mesh.device_type)
+    if tiny and case.new_tokens:
+        case = case._replace(new_tokens=2)
+    work = contenders(case)[name](case, model, tokens, mesh)
+
+    def finished() -> Tensor:
+        result = work()
+        meters.synchronize(mesh.device_type)
+        return result
+
+    return finished
+
+
+def _by_rank(value: float) -> list[float]:
+    values = torch.zeros(dist.get_world_size(), dtype=torch.float64)
+    values[dist.get_rank()] = value
+    dist.all_reduce(values)
+    return values.tolist()
+
+
+def _check_agreement(case: Case, works: dict[str, Work]) -> None:
+    """A time means nothing unless all contenders have computed the same."""
+    results = {}
+    for name, work in works.items():
+        result = work()
+        whole = result.full_tensor() if hasattr(result, "full_tensor") else result
+        values = _by_rank(whole.sum().item())
+        results[name] = values[0] if name == "plain" else statistics.mean(values)
+    if not all(math.isclose(v, results["plain"], rel_tol=1e-3) for v in results.values()):
+        raise AssertionError(f"{case.name}: the contenders' results differ: {results}")
+
+
+def _tables() -> dict[str, meters.Table]:
+    return defaultdict(lambda: defaultdict(dict))
+
+
+def times(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]:
+    """Median milliseconds until the slowest rank is done, and the number of collectives."""
+    tables = _tables()
+    for case, mesh in _meshes(cases, device):
+        works = {name: build(case, name, mesh, tiny) for name in contenders(case)}
+        rounds = 1 if tiny else 5 if case.large or case.new_tokens else 15
+        for name, seconds in meters.in_turns(works, rounds, settle=lambda: _by_rank(0)).items():
+            slowest = [max(_by_rank(each)) for each in seconds]
+            tables["time"][case.name][name] = statistics.median(slowest) * 1e3
+        _check_agreement(case, works)
+        del works["plain"]
+        for name, work in works.items():
+            tables["collectives"][case.name][name] = meters.count_collectives(work)
+    return tables
+
+
+def _footprint(case: Case, name: str, mesh: DeviceMesh, tiny: bool) -> dict[str, float]:
+    device = mesh.device_type
+    build(case, name, mesh, tiny=True)()  # imports and connections are not the model's memory
+    before = meters.memory_in_use(device)
+    work = build(case, name, mesh, tiny)
+    for _ in range(2):  # DDP settles its buckets in the second step
+        work()
+    sent = meters.bytes_sent()
+    found = {"memory": max(_by_rank(meters.peak_memory(work, device) - before))}
+    if device == "cpu" and name != "plain":
+        found["traffic"] = sum(_by_rank(meters.bytes_sent() - sent))
+    return found
+
+
+def footprints(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]:
+    """Megabytes at the fullest rank's peak, and megabytes sent by all ranks."""
+    tables = _tables()
+    for case, mesh in _meshes(cases, device):
+        for name in contenders(case):
+            for kind, nbytes in _footprint(case, name, mesh, tiny).items():
+                tables[kind][case.name][name] = nbytes / 1e6
+    return tables
