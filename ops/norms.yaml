@@ -54,26 +54,22 @@
 - ops: native_batch_norm
   rule: _ c ..., c, c, c, c -> _ c ..., c, c
   when: {training: true}
-  probe: kernel
   example: f32[3, 4, 2], f32[4], f32[4], f32[4], f32[4].abs(), True, 0.1, 1e-5
 
 - ops: native_batch_norm
   rule: n c *, c, c, c, c -> n c *, c, c
   when: {training: false}
-  probe: kernel
   same: n *
   example: f32[2, 4, 5], f32[4], f32[4], f32[4], f32[4].abs(), False, 0.1, 1e-5
 
 - ops: native_batch_norm_backward
   rule: _ c ..., _ c ..., c, c, c, c, c -> _ c ..., c, c
   when: {train: true}
-  probe: kernel
   example: f32[3, 4, 2], f32[3, 4, 2], f32[4], None, None, f32[4], f32[4], True, 1e-5, [True] * 3
 
 - ops: native_batch_norm_backward
   rule: n c *, n c *, c, c, c, c, c -> n c *, c, c
   when: {train: false}
-  probe: kernel
   sum: n *
   example: >-
     f32[2, 4, 5], f32[2, 4, 5], f32[4], f32[4], f32[4].abs(), f32[0], f32[0], False, 1e-5,
@@ -100,6 +96,15 @@
   rule: c ..., c ..., c ..., c ... -> c ..., c ...
   when: {dim: 0}
   example: f32[4, 3], f32[4, 3], f32[4, 1], f32[4, 1].abs() + 1, 0
+
+# torch calls these kernels only for the first dim and the last.
+- ops: _weight_norm_interface
+  rule: ... c, ... c -> ... c, ... c
+  example: f32[3, 4], f32[1, 4], 1
+
+- ops: _weight_norm_interface_backward
+  rule: ... c, ... c, ... c, ... c -> ... c, ... c
+  example: f32[3, 4], f32[3, 4], f32[1, 4], f32[1, 4].abs() + 1, 1
 
 - ops: renorm
   decompose: torch

@@ -84,11 +84,9 @@ def bind(row: Row, call: Call) -> Signature | None:
 def _has_mixed_strides(call: Call) -> bool:
     """Whether a pointwise kernel has a choice of strides. Its meta kernel may choose others."""
     schema = call.schema
-    if schema.written or schema.is_view or schema.has_tag("nondeterministic_seeded"):
+    if schema.written or schema.is_view or not schema.is_harmless:
         return False
-    specs = [operand.spec for operand in call.operands]
-    is_own = "::" not in schema.packet  # another's kernel might do more than compute
-    return is_own and any(spec.strides != dense_strides(spec.shape) for spec in specs)
+    return any(o.spec.strides != dense_strides(o.spec.shape) for o in call.operands)
 
 
 def is_linear(row: Row, call: Call) -> bool:

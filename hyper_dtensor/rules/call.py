@@ -86,6 +86,8 @@ class Call:
         if not self.schema.returned:
             return []
         result = probe.blank_results(self.schema, self.arguments, self.mesh.device)
+        if self._has_doubtful_dtypes:
+            probe.check_dtypes(self.schema, self.arguments, self.mesh.device)
         nested = unflatten(result, map(self._describe, flatten(result)))
         return list(nested) if len(self.schema.returned) > 1 else [nested]
 
@@ -116,6 +118,14 @@ class Call:
             [next(rest) for _ in r] if isinstance(r, list) else next(rest) for r in self.results
         ]
         self.outputs = outputs
+
+    @property
+    def _has_doubtful_dtypes(self) -> bool:
+        """Whether the kernel might refuse the dtypes, and not be called on every rank to say so."""
+        dtypes, schema = {operand.spec.dtype for operand in self.operands}, self.schema
+        if self.is_replicated or (len(dtypes) == 1 and self.first.dtype.is_floating_point):
+            return False
+        return schema.is_harmless and not schema.is_view and not schema.has_tag("pointwise")
 
     def _describe(self, leaf: Any) -> Output | None:
         if not isinstance(leaf, Tensor):

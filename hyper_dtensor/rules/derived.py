@@ -14,7 +14,7 @@ from hyper_dtensor.rules.binding import signature
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite, Decision
 from hyper_dtensor.rules.registry import decomposition_kind
-from hyper_dtensor.rules.schema import Schema, flatten, overloads, schema_of, unflatten
+from hyper_dtensor.rules.schema import Schema, flatten, twin, unflatten
 
 
 def derive(call: Call) -> Decision | None:
@@ -38,13 +38,13 @@ def default_row(schema: Schema) -> str | None:
 def decomposed(schema: Schema) -> Composite | None:
     """The op in terms of others, where that is known to give its results."""
     if schema.outs:
-        base = _twin(schema.packet, schema)
+        base = twin(schema.packet, schema)
         return Composite(functools.partial(_through_out, schema, base), True) if base else None
     if schema.packet.startswith("prims::"):  # reached from torch's decompositions
         kernel = _compat.explicit_kernel(schema.op)
         return kernel and Composite(kernel, verbatim=True)
     if schema.has_tag("view_copy"):
-        view = _twin(schema.packet.removesuffix("_copy"), schema)
+        view = twin(schema.packet.removesuffix("_copy"), schema)
         return Composite(functools.partial(_copy_of_view, view)) if view else None
     function = decomposition(schema, decomposition_kind(schema))
     return function and Composite(function)
@@ -54,18 +54,8 @@ def decomposition(schema: Schema, kind: str | None) -> Callable[..., Any] | None
     """torch's device-independent C++ "kernel" for the op, or its Python decomposition ("torch")."""
     if kind is None:
         return None
-    op = (schema.packet.endswith("_") and _twin(schema.packet[:-1], schema)) or schema.op
+    op = (schema.packet.endswith("_") and twin(schema.packet[:-1], schema)) or schema.op
     return _compat.explicit_kernel(op) if kind == "kernel" else _compat.decomposition(op)
-
-
-def _twin(packet: str, schema: Schema) -> Op | None:
-    """The overload of `packet` that takes the same arguments, but for `out=`."""
-    wanted = tuple(name for name in schema.arguments if name not in schema.outs)
-    for op in overloads(packet):
-        other = schema_of(op)
-        if other.arguments == wanted and {*other.tensors} == {*schema.tensors} - {*schema.outs}:
-            return op
-    return None
 
 
 def _through_out(schema: Schema, base: Op, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +65,7 @@ def _through_out(schema: Schema, base: Op, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented  # some ops cast, some compute in the dtype of `out`, and some refuse
     for out, result in zip(flatten(outs), results, strict=True):
         if out.shape != result.shape:
-            out.resize_(result.shape)
+            out.resize_(result.shape).as_strided_(result.shape, result.stride())
         out.copy_(result)
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec, memory_order
 from hyper_dtensor.rules.schema import Schema, flatten
+
+_SMALL = 4096  # elements
+_ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type|\bbool|complex", re.IGNORECASE)
 
 
 class UnknownOutputs(Exception):
@@ -44,6 +48,30 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
             raise UnknownOutputs from None
 
 
+def check_dtypes(schema: Schema, arguments: Mapping[str, Any], device: str) -> None:
+    """Raise if the real kernel refuses these dtypes, which meta kernels often accept.
+
+    The call itself would raise only on the ranks that reach the kernel, or on none.
+    """
+    specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
+
+    def run(on: str) -> list[Any]:
+        small = [_miniature(spec, range(spec.ndim), on, fill=0) for spec in specs]
+        return flatten(_run(schema, arguments, small))
+
+    with _compat.no_dispatch_modes():
+        try:
+            if any(isinstance(t, Tensor) and t.numel() > _SMALL for t in run("meta")):
+                return
+        except Exception:  # other arguments don't fit the miniature, so it can tell us nothing
+            return
+        try:
+            run(device)
+        except Exception as error:
+            if _ABOUT_DTYPES.search(str(error)):
+                raise
+
+
 def real_orders(
     schema: Schema, arguments: Mapping[str, Any], device: str, free: Sequence[Collection[int]]
 ) -> list[tuple[int, ...] | None]:
@@ -58,13 +86,13 @@ def real_orders(
     return [memory_order(t.shape, t.stride()) if isinstance(t, Tensor) else None for t in found]
 
 
-def _miniature(spec: Spec, free: Collection[int], device: str) -> Tensor:
+def _miniature(spec: Spec, free: Collection[int], device: str, fill: int = 1) -> Tensor:
     shape = [min(size, 2) if d in free else size for d, size in enumerate(spec.shape)]
     strides, step = [0] * spec.ndim, 1
     for d in sorted(range(spec.ndim), key=lambda d: (spec.strides[d], spec.shape[d])):
         if spec.strides[d]:
             strides[d], step = step, step * max(shape[d], 1)
-    return torch.ones(step, dtype=spec.dtype, device=device).as_strided(shape, strides)
+    return torch.full([step], fill, dtype=spec.dtype, device=device).as_strided(shape, strides)
 
 
 def _run(schema: Schema, arguments: Mapping[str, Any], tensors: Sequence[Tensor]) -> Any:

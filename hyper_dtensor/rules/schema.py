@@ -71,6 +71,11 @@ class Schema:
                 found[name][i] = value
         return found
 
+    @property
+    def is_harmless(self) -> bool:
+        """Whether an extra call on scratch tensors goes unnoticed, as far as we can know."""
+        return "::" not in self.packet and not self.has_tag("nondeterministic_seeded")
+
     def has_tag(self, tag: str) -> bool:
         return getattr(torch.Tag, tag, None) in self.op.tags
 
@@ -116,6 +121,15 @@ def overloads(name: str) -> list[Op]:
     found = [getattr(packet, o) for o in packet.overloads() if overload in ("", o)]
     dispatched = (op for op in found if _compat.is_dispatched(op))
     return [op for op in dispatched if schema_of(op).tensors and not schema_of(op).outs]
+
+
+def twin(packet: str, schema: Schema) -> Op | None:
+    """The overload of `packet` that takes the same arguments as `schema`, but for `out=`."""
+
+    def parameters(op: Op) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in _compat.schema(op).arguments if not a.is_out]
+
+    return next((op for op in overloads(packet) if parameters(op) == parameters(schema.op)), None)
 
 
 def is_ordinary(number: Any) -> bool:

@@ -130,8 +130,8 @@ def test_norms(name):
 @pytest.mark.parametrize("buffers", [None, (None,), ("tp",)])
 def test_batch_norm_keeps_global_statistics(buffers):
     def program(x, weight, bias, mean, variance):
-        trained = F.batch_norm(x.transpose(1, 2), mean, variance, weight, bias, True)
-        return trained, F.batch_norm(x.transpose(1, 2), mean, variance, weight, bias, False)
+        modes = (True, True, False)  # a second update must not upset the first one's backward
+        return [F.batch_norm(x.transpose(1, 2), mean, variance, weight, bias, m) for m in modes]
 
     running = [t if buffers is None else (t, buffers) for t in torch.rand(2, 3).double()]
     check(program, leaf(4, 18, 3), leaf(3), leaf(3), *running)
@@ -194,6 +194,47 @@ def test_summaries_travel_in_one_collective(name):
         assert [(c.kind, c.axis) for c in report.collectives] == [("all_gather", ("dp", "tp"))]
 
     hd.simulate(body)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "misuse"),
+    [
+        (torch.bool, lambda x: x @ x.new_ones(8, 1)),
+        (torch.bool, lambda x: x.topk(1)),
+        (torch.cfloat, lambda x: x.min()),
+        (torch.int64, lambda x: x.softmax(0)),
+        (torch.float32, lambda x: x @ torch.ones(8, 2).double()),
+    ],
+)
+def test_a_dtype_that_the_kernel_refuses_raises_on_ranks_with_no_work(dtype, misuse):
+    x = torch.ones(2, 8, dtype=dtype)
+    with pytest.raises(RuntimeError) as expected:
+        misuse(x)
+
+    def body(mesh):
+        with pytest.raises(RuntimeError) as caught:
+            misuse(hd.distribute_tensor(x, mesh, ("x", None)))
+        assert caught.type is expected.type
+
+    hd.simulate(body, x=3)
+
+
+def test_strides_come_from_the_real_kernel_where_the_meta_kernel_differs():
+    def program(x):
+        y = x.permute(2, 0, 1)
+        return y.xlogy(y.contiguous()), 2**y, F.logsigmoid(y), torch.fft.rfft(y, dim=0)
+
+    check(program, torch.rand(4, 18, 3), layouts=LAYOUTS[:1])
+
+
+def test_out_forms():
+    def program(x):
+        flags, resized = x.new_empty(0, dtype=torch.bool), x.new_empty(0)
+        torch.any(x > 2, (0, 1), out=flags)
+        torch.mul(x.permute(2, 0, 1), 2, out=resized)
+        return flags, resized
+
+    check(program, torch.randn(4, 18, 3), layouts=LAYOUTS[:1])
 
 
 def test_a_matrix_that_fails_on_one_rank_raises_on_all():

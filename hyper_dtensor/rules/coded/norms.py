@@ -171,10 +171,10 @@ def _batch_backward(grad: Tensor, x: Tensor, weight: Maybe, *rest: Any) -> Any:
 _BATCHED = {"native_batch_norm": _batch, "native_batch_norm_backward": _batch_backward}
 
 
-@rule(*_BATCHED)
+@rule(*_BATCHED, "_native_batch_norm_legit", "_batch_norm_with_update", "batch_norm_backward")
 def batch_norm(call: Call) -> Decision | None:
-    is_training = call.get("training") or call.get("train")
-    found = _if_split(call, _but_channels(call["input"]), _BATCHED) if is_training else None
-    if found:
-        call.correct_strides([range(operand.spec.ndim) for operand in call.operands])
-    return found
+    """The other forms of the op decompose. The meta kernels of all get the strides wrong."""
+    call.correct_strides([range(operand.spec.ndim) for operand in call.operands])
+    if call.schema.packet in _BATCHED and (call.get("training") or call.get("train")):
+        return _if_split(call, _but_channels(call["input"]), _BATCHED)
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules.across import Across, moments, widened
+from hyper_dtensor.rules.binding import signature
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite, Decision
 from hyper_dtensor.rules.registry import rule
@@ -43,14 +46,26 @@ def _reduction(*ops: str, **options: Any) -> Callable[[Reduction], Reduction]:
     return declare
 
 
-def _count(x: Tensor, dims: list[int]) -> int:
+def _count(x: Tensor | Spec, dims: list[int]) -> int:
     return math.prod(x.shape[d] for d in dims)
 
 
-@_reduction("mean")
-def mean(x: Tensor, dims: list[int], arguments: Arguments) -> Tensor:
-    wide = torch.promote_types(arguments["dtype"] or x.dtype, torch.float32)
-    return x.sum(dims, keepdim=True, dtype=wide) / _count(x, dims)
+@rule("mean")
+def mean(call: Call) -> Decision | None:
+    """Each shard's sum over the global count is one term of the mean."""
+    x, dtype = call.first, call.output.dtype
+    dims, keep = call.dims("dim", x.ndim), call.output.ndim == x.ndim
+    if not x.is_split(*dims) or x.numel == 0:
+        return None
+    count, wide = _count(x, dims), torch.promote_types(dtype, torch.float32)
+
+    def term(t: Tensor, *_: Any, **__: Any) -> Tensor:
+        return t.sum(dims, keep, dtype=wide).div_(count)
+
+    if dtype != wide:  # add the terms first, and round once
+        return Composite(term)
+    facts = signature(call, "{dim:r} -> {dim:-}", sum="r", linear="self")
+    return facts and dataclasses.replace(facts, kernel=lambda _: term)
 
 
 @_reduction("var")
