@@ -48,12 +48,12 @@ class Tiling(NamedTuple):
     dims: Sequence[Dim]
     windows: Mapping[int, Windows]
 
-    def cut(self, x: Tensor) -> Tensor:
-        """The tiles of `x`, with zeros wherever they reach beyond it or beyond their window."""
+    def cut(self, x: Tensor, fill: float = 0) -> Tensor:
+        """The tiles of `x`, with `fill` wherever they reach beyond it or beyond their window."""
         dims = self._with_channels(x)
         x = moved(x, spec_of(x).placed(dims))
         for d, wanted in self.windows.items():
-            x = exchanged(x, d, chunks(dims[d]), wanted, max(map(len, wanted)))
+            x = exchanged(x, d, chunks(dims[d]), wanted, max(map(len, wanted)), fill)
         return rewrapped(x, shard_of(x), self._stacked(dims))
 
     def join(self, tiles: Tensor) -> Tensor:

@@ -41,12 +41,12 @@ def rewrapped(like: Tensor, shard: Tensor, dims: Sequence[Dim]) -> Tensor:
 
 
 def exchanged(
-    x: Tensor, d: int, held: Windows, wanted: Windows, length: int | None = None
+    x: Tensor, d: int, held: Windows, wanted: Windows, length: int = 0, fill: float = 0
 ) -> Tensor:
     """Give each chunk of dim `d` the sum of what all hold at the positions that it wants.
 
     Chunk `i` of `x` starts with the positions `held[i]`. That of the result starts with
-    `wanted[i]`, and zeros fill it up to `length`.
+    `wanted[i]`, and is filled up to `length`. With a `fill`, the held positions must not overlap.
     """
     spec, shard = spec_of(x), shard_of(x)
     sizes, me = [length or len(window) for window in wanted], own_chunk(spec, d)
@@ -58,14 +58,15 @@ def exchanged(
     def part(tensor: Tensor, piece: range, window: range) -> Tensor:
         return tensor.narrow(d, piece.start - window.start if piece else 0, len(piece))
 
-    out = shard.new_zeros([*shard.shape[:d], sizes[me], *shard.shape[d + 1 :]])
+    out = shard.new_full([*shard.shape[:d], sizes[me], *shard.shape[d + 1 :]], fill)
+    write = Tensor.copy_ if fill else Tensor.add_
     for distance, sent, received in _shifts(held, wanted):
         piece = part(shard, sent[me], held[me])
         if distance:
             strips = rewrapped(x, piece, cut([*map(len, sent)]))
             goal = spec_of(strips).placed(cut([*map(len, received)]), spec.partial)
             piece = shard_of(moved(strips, goal))
-        part(out, received[me], wanted[me]).add_(piece)
+        write(part(out, received[me], wanted[me]), piece)
     return rewrapped(x, out, cut(sizes))
 
 

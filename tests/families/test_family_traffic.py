@@ -47,6 +47,30 @@ def test_a_lookup_in_a_split_vocabulary_moves_nothing():
     assert_expected_inline(found, """= f64[4, 5, 8] +tp""")
 
 
+def test_tokens_keep_their_layout_when_their_axis_splits_the_table_too():
+    tokens = (ints(0, 101, 4, 5), ("dp", None))
+    found = traffic(F.embedding, tokens, (real(101, 8).detach(), (("tp", "dp"), None)), dp=2, tp=2)
+    assert_expected_inline(
+        found,
+        """\
+embedding: all_gather i64[4@dp, 5] -> i64[4, 5]
+embedding: reduce_scatter f64[4, 5, 8] +dp +tp -> f64[4@dp, 5, 8] +tp
+= f64[4@dp, 5, 8] +tp""",
+    )
+
+
+def test_picking_one_token_per_sample_never_moves_the_whole_sequence():
+    last = (ints(0, 100, 4), ("dp",))
+    found = traffic(lambda x, i: x[range(4), i], (real(4, 100, 16), ("dp", None, None)), last, dp=2)
+    assert_expected_inline(
+        found,
+        """\
+index: all_gather i64[4@dp] -> i64[4]
+= f64[4, 16] +dp
+index_put: all_gather i64[4@dp] -> i64[4]""",
+    )
+
+
 def test_each_rank_builds_only_its_own_rows_of_the_embedding_gradient():
     def body(mesh):
         table = hd.distribute_tensor(torch.randn(101, 8), mesh, ("tp", None)).requires_grad_()
@@ -65,7 +89,7 @@ def test_cross_entropy_over_a_split_vocabulary_moves_only_numbers_per_token():
     assert_expected_inline(
         found,
         """\
-_log_softmax: all_gather f64[7@dp, 2@tp, 2] -> f64[7@dp, 2, 2]
+_log_softmax: all_gather u8[7@dp, 2@tp, 16] -> u8[7@dp, 2, 16]
 nll_loss_forward: all_reduce f64[2] +dp +tp -> f64[2]
 = f64[]
 _log_softmax_backward_data: all_reduce f64[7@dp, 1] +tp -> f64[7@dp, 1]""",
@@ -152,6 +176,21 @@ convolution_backward: all_to_all f64[2, 3, 2@x, 8] -> f64[2, 3, 2@x{0,1,1}, 8]
 convolution_backward: all_to_all f64[2, 3, 2@x{0,1,1}, 8] -> f64[2, 3, 2@x, 8]
 convolution_backward: all_to_all f64[2, 3, 2@x, 8] -> f64[2, 3, 2@x{0,1,1}, 8]
 backward: all_reduce f64[4, 3, 3, 3] +x -> f64[4, 3, 3, 3]""",
+    )
+
+
+def test_pooling_and_upsampling_keep_an_image_split():
+    def program(x):
+        return F.interpolate(F.max_pool2d(x, 3, 2, 1), scale_factor=2)
+
+    found = traffic(program, (real(2, 3, 32, 8), (None, None, "x", None)), x=2)
+    assert_expected_inline(
+        found,
+        """\
+max_pool2d_with_indices: all_to_all f64[2, 3, 1@x, 8] -> f64[2, 3, 1@x{0,1}, 8]
+= f64[2, 3, 32@x, 8]
+max_pool2d_with_indices_backward: all_to_all f64[2, 3, 1@x, 8] -> f64[2, 3, 1@x{0,1}, 8]
+max_pool2d_with_indices_backward: all_to_all f64[2, 3, 1@x{0,1}, 8] -> f64[2, 3, 1@x, 8]""",
     )
 
 

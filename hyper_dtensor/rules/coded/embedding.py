@@ -24,6 +24,20 @@ MAX = 2  # a value of a bag's `mode`
 
 @rule("embedding")
 def embedding(call: Call) -> Decision | None:
+    """Where one axis splits tokens and a large table, it gathers them and scatters the results."""
+    table, tokens, op = call["weight"], call["indices"], call.schema.op
+    shared = table.sharded_axes & tokens.sharded_axes
+    if call.mesh.count(shared) > 1 and table.numel > call.output.numel:
+        others = set(call.mesh.axes) - shared
+        gathered = tokens.placed(restricted(dim, others) for dim in tokens.dims)
+        features = restricted(table.dims[1], others)
+
+        def run(weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+            found = op(weight, moved(indices, gathered), *rest)
+            pending = tuple(p for p in spec_of(found).partial if p[0] not in tokens.sharded_axes)
+            return moved(found, spec_of(found).placed([*tokens.dims, features], pending))
+
+        return Composite(run)
     return reading(signature(call, "v e, * -> * e", sum="v", linear="weight"), [0], 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,8 @@ from hyper_dtensor.rules.lookup import reading, writing
 from hyper_dtensor.rules.registry import rule
 
 aten = torch.ops.aten
+
+_SMALL = 4096  # elements: a collective on fewer costs little but its latency
 
 
 @rule("gather")
@@ -42,10 +45,16 @@ _WRITES: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+def _sums_updates(call: Call, count: int) -> bool:
+    """Whether ranks may add their own updates. A few are cheaper to gather than a sum to finish."""
+    return bool(call.first.partial) or call.first.numel <= max(count, _SMALL)
+
+
 @rule(*_WRITES)
 def write_along(call: Call) -> Decision | None:
     inputs, facts = _WRITES[call.schema.packet.removesuffix("_")]
-    if any(operand.spec.ndim == 0 for operand in call.operands):  # which can't be split with "i"
+    has_scalar = any(operand.spec.ndim == 0 for operand in call.operands)  # it has no "i" to split
+    if has_scalar or not _sums_updates(call, call.operands[-1].spec.numel):
         inputs, facts = inputs.replace("~i", "...").replace(":i", ":_"), {}
     inputs = ",".join(inputs.split(",")[: len(call.schema.tensors)])  # the value may be a number
     found = signature(call, inputs + " -> {dim:v}", **facts)
@@ -99,7 +108,7 @@ def index_put(call: Call) -> Decision | None:
     _ = call.outputs
     s = _Subscript(call)
     inputs = (s.source, *s.indices, s.aligned(s.result, call["values"].shape))
-    if call["accumulate"]:
+    if call["accumulate"] and _sums_updates(call, math.prod(s.sizes[x] for x in s.result)):
         terms = frozenset({0, len(inputs) - 1})
         facts = Signature(inputs, (s.source,), s.sizes, s.summed("i"), terms, frozenset({0}))
     else:
