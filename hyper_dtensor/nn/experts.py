@@ -129,7 +129,7 @@ class _Routed:
         if hasattr(own, "num_experts"):
             own.num_experts = len(mine)
         done = type(own).forward(own, rows, ids.unsqueeze(1), weights.new_ones(len(ids), 1))
-        (done,) = region.join([done], [rows, *experts.values()])
+        (done,) = region.join([done], [rows, *experts.values()], [1])
         rows = _AllToAll.apply(done, self, received, sent, most)
         results = rows[order.argsort()].unflatten(0, choices.shape)
         return (results * weights.unsqueeze(2)).sum(1).to(rows.dtype)  # type: ignore[no-any-return]

@@ -222,8 +222,11 @@ class Layer:
     # Backward
 
     def prepare_backward(self) -> None:
+        kept = [self, self.preceding, *self.enclosing]
+        if self.preceding and self in self.preceding.enclosing:  # its hook may have come first
+            kept.append(self.preceding.preceding)
         self.schedule.tidy_after_backward()
-        self.schedule.free_all_but(self, self.preceding, *self.enclosing)
+        self.schedule.free_all_but(*kept)
         self.fill()
         if self.preceding:
             self.preceding.start()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ from hyper_dtensor.runtime.create import distribute_tensor
 from hyper_dtensor.runtime.holder import Held
 
 M = TypeVar("M", bound=nn.Module)
+_building: ContextVar[tuple[DeviceMesh, int | None] | None] = ContextVar("building", default=None)
 
 
 def shard_module(
@@ -112,17 +113,29 @@ def _successor(old: Tensor, data: Tensor) -> Tensor:
 
 
 def _build(make: Callable[[], Any], mesh: DeviceMesh, source: int | None) -> Any:
-    """Call `make` with every parameter spread over all ranks: its name is not yet known."""
-    home, thread = comm.mesh_of(mesh), threading.get_ident()
+    """Call `make` with every parameter spread over all ranks, since its name is not yet known."""
+    _hook_parameters()
+    token = _building.set((mesh, source))
+    try:
+        with comm.device_of(comm.mesh_of(mesh)):
+            return make()
+    finally:
+        _building.reset(token)
 
-    def spread(owner: nn.Module, name: str, x: Tensor) -> Tensor | None:
-        if threading.get_ident() != thread or isinstance(x, Held) or nn.parameter.is_lazy(x):
-            return None
-        placements = split_further([Replicate()] * mesh.ndim, x.shape, home, home.axes)
-        return _successor(x, distribute_tensor(x.detach(), mesh, placements, src_data_rank=source))
 
-    with register_module_parameter_registration_hook(spread), comm.device_of(home):
-        return make()
+@functools.cache
+def _hook_parameters() -> None:
+    """The hook stays, because other threads may be running torch's loop over the hooks."""
+    register_module_parameter_registration_hook(_spread)
+
+
+def _spread(owner: nn.Module, name: str, x: Tensor) -> Tensor | None:
+    if not (building := _building.get()) or isinstance(x, Held) or nn.parameter.is_lazy(x):
+        return None
+    mesh, source = building
+    home = comm.mesh_of(mesh)
+    placements = split_further([Replicate()] * mesh.ndim, x.shape, home, home.axes)
+    return _successor(x, distribute_tensor(x.detach(), mesh, placements, src_data_rank=source))
 
 
 def _check(draft: Draft) -> None:

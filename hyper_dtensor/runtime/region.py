@@ -127,27 +127,31 @@ def run(
     shards = [_ToShard.apply(x, t) if t else x for x, t in zip(moved, terms, strict=True)]
     args, kwargs = _refilled((args, kwargs), shards)
     result = fn(*args, **kwargs)
-    specs, outputs = specs_of(result), tensors_in(result)
+    shares: list[int] = []  # filled below, once the outputs' layouts are known
+    cells = [x._cell for x in moved if isinstance(x, Held) and x._cell]
+    outputs = join(tensors_in(result), shards, shares, cells)
+    specs = specs_of(_refilled(result, outputs))
     busy = frozenset().union(*map(_busy_axes, [*filter(None, goals), *specs]))
     for each in filter(None, terms):
         each.axes = busy - _busy_axes(each.spec)
-    shares = [spec.mesh.count(busy - _busy_axes(spec)) for spec in specs]
-    cells = [x._cell for x in moved if isinstance(x, Held) and x._cell]
-    outputs = join(outputs, shards, shares, cells)
+    shares += [spec.mesh.count(busy - _busy_axes(spec)) for spec in specs]
     return _refilled(result, list(map(boundary.from_local, outputs, specs)))
 
 
 def join(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
-    shares: Sequence[int] | None = None,
+    shares: Sequence[int],
     cells: Sequence[holder.Cell] = (),
 ) -> Sequence[Tensor]:
-    """Tie each output to all inputs, so a rank that skipped some runs the same backward pass."""
+    """Tie each output to all inputs, so a rank that skipped some runs the same backward pass.
+
+    Each output's gradient is divided by its entry in `shares`.
+    """
     tracked = [x for x in inputs if x.requires_grad]
     if not (tracked and outputs and torch.is_grad_enabled()):
         return outputs
-    joined: Sequence[Tensor] = _Join.apply(shares or [1] * len(outputs), cells, *outputs, *tracked)
+    joined: Sequence[Tensor] = _Join.apply(len(outputs), shares, cells, *outputs, *tracked)
     return joined
 
 
@@ -186,14 +190,14 @@ class _ToShard(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shares: list[int], cells: Any, *tensors: Tensor) -> Any:
-        ctx.shares, ctx.cells, ctx.inputs = shares, cells, len(tensors) - len(shares)
-        return tuple(x.detach() for x in tensors[: len(shares)])
+    def forward(ctx: Any, count: int, shares: list[int], cells: Any, *tensors: Tensor) -> Any:
+        ctx.shares, ctx.cells, ctx.inputs = shares, cells, len(tensors) - count
+        return tuple(x.detach() for x in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         for cell in ctx.cells:  # the region saved plain shards, whose memory may have been freed
-            if cell.gate & holder.PENDING:
+            if cell.state and cell.state.pending:
                 cell.state.pending()
-        pairs = zip(grads, ctx.shares, strict=True)
-        return None, None, *(grad / n if n > 1 else grad for grad, n in pairs), *[None] * ctx.inputs
+        shared = (grad / n if n > 1 else grad for grad, n in zip(grads, ctx.shares, strict=True))
+        return None, None, None, *shared, *[None] * ctx.inputs
