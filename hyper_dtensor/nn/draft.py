@@ -67,7 +67,8 @@ class Draft:
 
     def declared(self, attribute: str) -> dict[str, str]:
         """What models say of their own layers and parameters, as in Hugging Face's `tp_plan`."""
-        names, found = [*self.modules, *self.parameters], {}
+        names = [*self.modules, *self.parameters]
+        found: dict[str, str] = {}
         for prefix, module in reversed(self.modules.items()):  # so the outermost model decides
             if isinstance(styles := getattr(module, attribute, None), Mapping):
                 for key, style in styles.items():

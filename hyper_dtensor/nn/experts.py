@@ -89,7 +89,7 @@ class _Routed:
         y = region.run(run, (*inputs, experts), {}, goals, specs_of, _CAUSE)
         if axis not in axes_of(own.dims[0]):
             y = boundary.redistribute(y, along(y._spec, axis, None), _CAUSE)
-        return y  # type: ignore[no-any-return]
+        return y
 
     def _checked(self, given: list[Any]) -> list[Tensor]:
         shapes = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in given]
@@ -132,7 +132,7 @@ class _Routed:
         (done,) = region.join([done], [rows, *experts.values()], [1])
         rows = _AllToAll.apply(done, self, received, sent, most)
         results = rows[order.argsort()].unflatten(0, choices.shape)
-        return (results * weights.unsqueeze(2)).sum(1).to(rows.dtype)  # type: ignore[no-any-return]
+        return (results * weights.unsqueeze(2)).sum(1).to(rows.dtype)
 
     def _counts(self, chosen: Tensor, total: int) -> Tensor:
         """For each rank along the axis, its tokens per expert: the sizes of both trips."""

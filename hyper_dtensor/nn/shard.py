@@ -126,7 +126,7 @@ def _build(make: Callable[[], Any], mesh: DeviceMesh, source: int | None) -> Any
 @functools.cache
 def _hook_parameters() -> None:
     """The hook stays, because other threads may be running torch's loop over the hooks."""
-    register_module_parameter_registration_hook(_spread)
+    register_module_parameter_registration_hook(_spread)  # type: ignore[arg-type]
 
 
 def _spread(owner: nn.Module, name: str, x: Tensor) -> Tensor | None:

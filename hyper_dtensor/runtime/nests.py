@@ -42,7 +42,7 @@ def rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
     new = copy.copy(value)
     for key, part in changes.items():
         if isinstance(value, (Mapping, list)):
-            new[key] = part  # type: ignore[index]
+            new[key] = part
         else:
             object.__setattr__(new, key, part)
     return new
