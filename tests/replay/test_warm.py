@@ -82,7 +82,7 @@ def test_warm_ops_do_not_enter_python(name):
     hd.simulate(body, x=3)
 
 
-def test_a_warm_transformer_step_enters_python_only_to_communicate(monkeypatch):
+def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_embedding_table(monkeypatch):
     needs_native()
     state, real = threading.local(), tensor.dispatch
 
@@ -118,7 +118,8 @@ def test_a_warm_transformer_step_enters_python_only_to_communicate(monkeypatch):
         return state.quiet
 
     monkeypatch.setattr(tensor, "dispatch", spy)
-    assert hd.simulate(body, dp=2, tp=2) == [[]] * 4
+    # This rule asks autograd at each call how the table is split, which no cache key says.
+    assert hd.simulate(body, dp=2, tp=2) == [["aten.embedding_dense_backward.default"]] * 4
 
 
 def test_a_warm_write_still_counts_for_autograd():

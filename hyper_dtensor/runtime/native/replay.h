@@ -78,8 +78,8 @@ class Kernel : public c10::OperatorKernel {
     const auto arguments = torch::jit::last(*stack, count);
     const bool is_ours = !is_mode_active() && std::ranges::any_of(arguments, has_sharded);
     const Op::Status status = is_ours ? op_.status.load() : Op::UNKNOWN;
-    if (status == Op::DESCRIBED && (!is_early_ || may_skip(keys))) {
-      if (replay(handle, keys, count, *stack)) return;
+    if (status == Op::DESCRIBED && (!is_early_ || may_skip(keys, arguments))) {
+      if (replay(handle, count, *stack)) return;
     }
     if (is_early_) return next_.callBoxed(handle, keys, stack);
     if (status == Op::DECOMPOSES) return decompose(handle, *stack);
@@ -98,7 +98,7 @@ class Kernel : public c10::OperatorKernel {
   }
 
   // Whether only autograd lies between here and Python, and its one other job is a version bump.
-  bool may_skip(DispatchKeySet keys) const {
+  bool may_skip(DispatchKeySet keys, c10::ArrayRef<c10::IValue> arguments) const {
     static constexpr auto OTHERS =
         DispatchKeySet(DispatchKeySet::FULL) ^
         DispatchKeySet(DispatchKeySet::RAW, c10::full_backend_mask) ^
@@ -107,21 +107,21 @@ class Kernel : public c10::OperatorKernel {
                         DispatchKey::BackendSelect, DispatchKey::Dense});
     if (op_.facts.is_view || keys.raw_repr() & OTHERS.raw_repr()) return false;
     const bool bumps = keys.has(DispatchKey::ADInplaceOrView);
-    return keys.has(DispatchKey::Python) && op_.facts.written == (bumps ? 1 : 0);
+    if (!keys.has(DispatchKey::Python) || op_.facts.written != (bumps ? 1 : 0)) return false;
+    if (bumps && (!arguments[0].isTensor() || arguments[0].toTensor().is_inference())) return false;
+    return std::ranges::none_of(arguments, is_tracked);
   }
 
-  static bool is_tracked(const Operand& operand) {
-    const at::Tensor& x = *operand.tensor;
-    if (operand.is_written && x.is_inference()) return true;
-    if (!x.unsafeGetTensorImpl()->autograd_meta()) return false;
+  static bool is_tracked(const c10::IValue& value) {
+    if (value.isList()) return std::ranges::any_of(value.toListRef(), is_tracked);
+    if (!value.isTensor() || !value.toTensor().unsafeGetTensorImpl()->autograd_meta()) return false;
+    const at::Tensor& x = value.toTensor();
     return (c10::GradMode::is_enabled() && x.requires_grad()) || x._fw_grad(0).defined();
   }
 
-  bool replay(const c10::OperatorHandle& handle, DispatchKeySet keys, size_t count,
-              torch::jit::Stack& stack) const {
+  bool replay(const c10::OperatorHandle& handle, size_t count, torch::jit::Stack& stack) const {
     Call call;
     if (!call.read(&op_, op_.facts, torch::jit::last(stack, count))) return false;
-    if (is_early_ && std::ranges::any_of(call.operands, is_tracked)) return false;
     const auto recipe = cache.find(call);
     const bool bumps = is_early_ && op_.facts.written;
     if (!recipe || (bumps && !recipe->returns_self)) return false;
