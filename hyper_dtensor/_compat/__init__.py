@@ -155,7 +155,9 @@ is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor object has the same storage, or any other owner this one."""
-    return bool(_C._storage_Use_Count(_C._storage_address(tensor)) > 1 or tensor._use_count() > 1)
+    return bool(
+        _C._storage_Use_Count(_C._storage_address(tensor)) > 1 or tensor_base._use_count(tensor) > 1
+    )
 
 
 def is_tracing() -> bool:

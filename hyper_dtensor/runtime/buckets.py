@@ -40,7 +40,7 @@ class _Bucket:
     jobs: list[_Job] = field(default_factory=list)
     arena: Tensor | None = None
     used: int = 0  # elements of the arena
-    spare_bytes: int = 0  # memory that landing frees
+    holds_memory: bool = False  # that landing frees
 
     def stage(self, shard: Tensor, spec: Spec) -> Tensor:
         with _compat.below_autograd():
@@ -85,7 +85,7 @@ class Reducer:
         bucket.moves.append(transfer.Move(name, shard, steps))
         bucket.jobs.append(_Job(target, adds))
         bucket.nbytes += nbytes
-        bucket.spare_bytes += nbytes * (adds or not stays)
+        bucket.holds_memory |= adds or not stays
         if nbytes >= LARGE_BYTES:
             self._launch(bucket)
         return target
@@ -97,11 +97,13 @@ class Reducer:
         if bucket:
             sent = self.sent[key] = sent + bucket.nbytes
             self._launch(self.filling.pop(key))
-        capacity = max(min(max(FIRST_BYTES, 4 * sent), BUCKET_BYTES), nbytes)
+        # Gradients that wait to be scattered are whole, so they stay a small part of all.
+        grown = 4 * sent if key else sent // 16
+        capacity = max(min(max(FIRST_BYTES, grown), BUCKET_BYTES), nbytes)
         return self.filling.setdefault(key, _Bucket(capacity))
 
     def _launch(self, bucket: _Bucket) -> None:
-        while sum(each.spare_bytes for each, _ in self.flying) > BUCKET_BYTES:
+        while any(each.holds_memory for each, _ in self.flying):
             self._land()
         self.flying.append((bucket, transfer.start(CAUSE, bucket.moves, bucket.arena is not None)))
         bucket.moves = []

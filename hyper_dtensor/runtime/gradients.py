@@ -61,7 +61,7 @@ def _to_plain(grad: Tensor | None) -> Tensor | None:
 
 def _finish(leaf: Any) -> None:
     grad, own = leaf.grad, leaf._spec
-    if grad is None or _compat.get_inherited(_KEY):
+    if grad is None or grad.layout != torch.strided or _compat.get_inherited(_KEY):
         return
     spec = holder.spec_on(own.mesh, grad)
     if (
@@ -78,7 +78,7 @@ def _finish(leaf: Any) -> None:
         leaf.grad = boundary.Redistribute.apply(grad, goal, buckets.CAUSE)
     elif source is grad and not route(spec, goal):  # only axes of one rank differ
         leaf.grad = holder.view(
-            source, source._local, spec.placed(goal.dims), grad.storage_offset()
+            source, source._local, spec.placed(goal.dims), int(grad.storage_offset())
         )
     elif cost(spec, goal):
         leaf.grad = buckets.reducer().reduced(source, goal)

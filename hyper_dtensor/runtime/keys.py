@@ -23,7 +23,7 @@ def scan(
 
     `cells` gets the tensors' cells, and the plain tensors that require a gradient.
     """
-    shards = []
+    shards: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is Held.concrete:

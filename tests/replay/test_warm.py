@@ -82,7 +82,9 @@ def test_warm_ops_do_not_enter_python(name):
     hd.simulate(body, x=3)
 
 
-def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_embedding_table(monkeypatch):
+def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_embedding_table(
+    monkeypatch,
+):
     needs_native()
     state, real = threading.local(), tensor.dispatch
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules.registry import rules_for
-from hyper_dtensor.runtime import holder, storage
+from hyper_dtensor.runtime import guards, holder
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
@@ -33,7 +33,7 @@ def prepare() -> None:
     with _lock:
         if not _is_prepared:
             _choose(os.environ.get("HYPER_DTENSOR_NATIVE", ""))
-            storage.guard_index_tensors()
+            guards.install()
             _is_prepared = True
 
 
