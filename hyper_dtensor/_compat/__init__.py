@@ -92,10 +92,17 @@ def intercept(op: Op, kernel: Callable[..., Any], applies: Callable[..., bool]) 
     return library
 
 
-def fake_mode() -> Any:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+@contextlib.contextmanager
+def fake_mode() -> Iterator[None]:
+    """Tensors with a device and no data. Their failures are ours to report, so they log nothing."""
+    from torch._subclasses import fake_tensor
 
-    return FakeTensorMode(allow_fallback_kernels=False)
+    before, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        with fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
+            yield
+    finally:
+        fake_tensor.log.disabled = before
 
 
 # Wrapper tensors

@@ -39,7 +39,9 @@ def start(
     """
     step, device = steps[0], shards[0].device
     if device.type == "meta":
-        return lambda: [buffers.blank(each.dst, device) for each in steps]
+        # A dry run counts both for as long as a real collective holds them.
+        held = shards, [buffers.blank(each.dst, device) for each in steps]
+        return lambda: held[1]
     mesh = step.src.mesh
     group = comm.group_of(mesh, step.axes)
     sends, receives = zip(*map(_sides, steps), strict=True)
