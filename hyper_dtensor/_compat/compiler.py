@@ -1,0 +1,127 @@
+"""Private APIs of `torch.compile`. Importing this loads none of it. Tried on torch 2.13."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._library import effects, fake_class_registry, opaque_object
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_frames: Any = torch._C._dynamo.eval_frame
+_library = torch.library.Library("hyper_dtensor", "FRAGMENT")
+
+functions: dict[str, Callable[..., Any]] = {}  # what `in_graph` has put in graphs by name,
+owners: weakref.WeakValueDictionary[int, Opaque] = weakref.WeakValueDictionary()  # and by id
+assume: Callable[[Any], None] = torch._check
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether `tensor` has no values, because a graph is being traced."""
+    return isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def is_written(tensor: Tensor) -> bool:
+    """Whether the graph that is being traced has written this stand-in."""
+    return isinstance(tensor, FunctionalTensor) and torch._functionalize_has_data_mutation(
+        tensor.elem
+    )  # type: ignore[attr-defined]
+
+
+def is_surveyed(tensor: Tensor) -> bool:
+    """Whether this stand-in is of the pass that only looks at forward's inputs and outputs."""
+    return isinstance(tensor, FunctionalTensor) and not tracer()
+
+
+def tracer() -> Any:
+    """What records the graph that is being traced, or None."""
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return mode and mode.tracer
+
+
+def define_op(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *, is_ordered: bool
+) -> Any:
+    """An op that graphs call as it is. Ordered ops are never dropped, repeated or swapped."""
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, never_compiled(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hyper_dtensor::{name}", fake, lib=_library)
+    if is_ordered:
+        _library._register_effectful_op(f"hyper_dtensor::{name}", effects.EffectType.ORDERED)
+    return getattr(torch.ops.hyper_dtensor, name).default
+
+
+def never_compiled(function: Any) -> Any:
+    """Keep dynamo out of a function that runs between graphs, and of its callees, at no cost."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def between_graphs(function: Any, reason: str) -> Any:
+    """Have dynamo end its graph at a call of `function`, or refuse it under `fullgraph=True`."""
+    function._torchdynamo_disable, function._torchdynamo_disable_msg = True, reason
+    return never_compiled(function)
+
+
+class Opaque:
+    """The base of classes with `in_graph` methods. A graph takes their attributes as fixed."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        owners[id(self)] = self
+        return self
+
+
+def in_graph(function: F) -> F:
+    """Have dynamo call a function without reading it, and trace only the ops that it runs.
+
+    It takes tensors, meshes, placements and constants, and returns tensors.
+    """
+    name = f"{function.__module__}.{function.__qualname__}"
+    functions[name] = function
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        from hyper_dtensor._compat import dynamo
+
+        if args and isinstance(args[0], Opaque):
+            return dynamo.call(name, id(args[0]), *args[1:], **kwargs)
+        return dynamo.call(name, None, *args, **kwargs)
+
+    return cast(F, call)
+
+
+def allow_as_constant(cls: Any, source: Callable[[Any], tuple[str, dict[str, type]]]) -> None:
+    """Let graphs hold instances of `cls`. `source` gives one's code and the names that it uses."""
+    cls.__fx_repr__ = source
+    opaque_object.register_opaque_type(cls, typ="value")
+
+
+def real_object(value: Any) -> Any:
+    """A `DeviceMesh`, for its stand-in."""
+    return fake_class_registry.maybe_unwrap_fake_script_object(value)
+
+
+def coerce_tangents(convert: Callable[..., Tensor | None]) -> None:
+    """Let plain gradients, such as an unused output's zeros, enter a compiled backward pass.
+
+    torch asks the gradient for this method, and takes None to mean that there is none.
+    """
+    Tensor.__coerce_same_metadata_as_tangent__ = convert  # type: ignore[attr-defined]
+
+
+def skip_trace_cache(reason: str) -> NoReturn:
+    """Have this graph traced again in each process. Inductor's own cache still serves it."""
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache(reason)

@@ -1,0 +1,163 @@
+"""`torch.compile`'s symbolic sizes, in a form that planning can use as it uses ints.
+
+Every comparison of a `Size` becomes a guard of the graph, and so does every conversion to an int.
+So a graph is reused only for sizes that give the same plans, and code that was written for ints
+can at worst cause a recompilation. Tried on torch 2.13.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._guards import CompileContext
+
+from hyper_dtensor._compat import compiler
+
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_started_over: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class Size(torch.SymInt):
+    """A `SymInt` that can be hashed, and whose comparisons give bools."""
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        # What is cached while guards are off must not be found once they are on again.
+        self._hash = hash((id(node.shape_env), node.expr, node.shape_env._suppress_guards_tls()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+
+def _wrapping(name: str, convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    method = getattr(torch.SymInt, name)
+
+    def wrapped(*operands: Any) -> Any:
+        from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+        with disable_proxy_modes_tracing():  # the graph gets only the sizes that it uses
+            result = method(*operands)
+            return result if result is NotImplemented else convert(result)
+
+    return wrapped
+
+
+def hashable(value: Any) -> Any:
+    """`value` with a `Size` for each `SymInt`, also inside tuples and lists."""
+    if type(value) is torch.SymInt:
+        is_fixed = value.node.expr.is_number or CompileContext.try_get() in _started_over
+        return int(value) if is_fixed else Size(value.node)
+    if isinstance(value, (tuple, list)):
+        return getattr(value, "_make", type(value))(list(map(hashable, value)))
+    return value
+
+
+def _size(value: Any) -> Any:
+    """torch returns an operand itself for `x * 1` and the like."""
+    return hashable(torch.SymInt(value.node)) if isinstance(value, torch.SymInt) else value
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Size, _method, _wrapping(_method, _size))
+Size.__neg__ = _wrapping("__neg__", _size)  # type: ignore[method-assign]
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Size, f"__{_name}__", _wrapping(f"__{_name}__", bool))
+
+
+def offset_of(tensor: torch.Tensor) -> int:
+    """`storage_offset`, without the `int()` that would fix a symbolic one."""
+    offset: int = hashable(tensor.storage_offset())
+    return offset
+
+
+def for_planning(value: Any, by_type: bool) -> Any:
+    """An op's argument as a rule may see it. An arithmetic scalar becomes a number of its kind."""
+    if isinstance(value, (tuple, list)):
+        return type(value)(for_planning(item, by_type) for item in value)
+    if isinstance(value, torch.SymInt):
+        return int(bool(value != 0)) if by_type else hashable(value)
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return bool(value) if isinstance(value, torch.SymBool) else value
+
+
+def sizes_in(value: Any) -> Iterator[torch.SymInt]:
+    if isinstance(value, torch.SymInt):
+        yield value
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from sizes_in(item)
+
+
+def fake_mode_for(value: Any) -> Any:
+    """A mode in which ops accept the symbolic sizes inside `value`, or None if there are none."""
+    size = next(sizes_in(value), None)
+    if size is None:
+        return None
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False, shape_env=size.node.shape_env)
+
+
+def take_sizes_from_inputs() -> None:
+    """Teach the graph that is being traced to compute, from its inputs, the sizes in a plan."""
+    if (tracer := compiler.tracer()) and not isinstance(tracer.sympy_expr_tracker, _Sources):
+        tracer.sympy_expr_tracker = _Sources(tracer)
+
+
+class _Sources(dict[Any, Any]):
+    """Where a graph finds the value of an expression, if no op of the graph has computed it.
+
+    torch's own table takes a symbol from the latest tensor that had it, which may be a gradient,
+    and can't multiply more than two factors.
+    """
+
+    def __init__(self, tracer: Any) -> None:
+        from torch.fx.experimental import proxy_tensor, sym_node
+
+        self.tracer, self.torch = tracer, proxy_tensor
+        for node, proxy in tracer.symnode_tracker.sym_node_dict.items():
+            if node.expr.is_Symbol:
+                self[node.expr] = proxy_tensor._SympyExprTrackerValue(
+                    proxy, sym_node.wrap_node(node)
+                )
+
+    def __setitem__(self, expr: Any, source: Any) -> None:
+        self.setdefault(expr, source)
+
+    def get(self, expr: Any, default: Any = None) -> Any:
+        if expr not in self and (expr.is_Mul or expr.is_Pow):
+            build = functools.partial(self.torch._build_proxy_for_sym_expr, self.tracer)
+            factors = (factor.as_base_exp() for factor in expr.as_ordered_factors())
+            product, *rest = [build(base) for base, power in factors for _ in range(power)]
+            for factor in rest:
+                operands, product = (product, factor), product * factor
+                self.torch._sym_register(self.tracer, operator.mul, operands, product)
+            return self.torch._SympyExprTrackerValue(self.tracer.symnode_tracker[product], product)
+        return super().get(expr, default)
+
+
+def start_over_if_fixed(sizes: Any) -> None:
+    """Compile again without symbols, if tracing backward has fixed one in a graph's output.
+
+    torch has counted the output's symbolic sizes by then, and would misread the graph's results.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    if compiler.tracer() and any(size.node.expr.is_number for size in sizes_in(sizes)):
+        _started_over.add(CompileContext.get())
+        raise TensorifyScalarRestartAnalysis
+
+
+def example(size: Any) -> int:
+    """The value that `size` has in the call that is being traced. This adds no guard."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
