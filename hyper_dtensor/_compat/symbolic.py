@@ -158,6 +158,10 @@ def start_over_if_fixed(sizes: Any) -> None:
         raise TensorifyScalarRestartAnalysis
 
 
-def example(size: Any) -> int:
-    """The value that `size` has in the call that is being traced. This adds no guard."""
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
+def example(value: Any) -> Any:
+    """`value` with the sizes of the call that is being traced. This adds no guard."""
+    if isinstance(value, dict):
+        return {name: example(item) for name, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return list(map(example, value))
+    return int(value.node.hint) if isinstance(value, torch.SymInt) else value
