@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hyper_dtensor._compat import groups
+from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import alias, buffers, exchange, holder, transfer, watch
 from hyper_dtensor.runtime.execute import Runner
@@ -44,6 +44,8 @@ def _mover(runner: Runner, positions: dict[int, int], compute: Direct) -> Direct
 
     def move(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
         if plan.communicates and (watch.observers() or groups.profiling()):
+            return NotImplemented
+        if any(compiler.is_stand_in(shards[at]) for at in positions.values()):
             return NotImplemented
         for i, at in positions.items():
             for k, step in enumerate(plan.inward[i]):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import Op
+from hyper_dtensor._compat import Op, symbolic
 from hyper_dtensor.plan import planner
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite
@@ -153,7 +153,8 @@ def _carefully(
         if runner.plan.outputs is None and schema.has_tag("nondeterministic_seeded"):
             return random.run_replicated(runner, args, kwargs)
     result = runner(args, kwargs)
-    if entry.is_new and not known.handler:  # the first run has checked the plan against the kernel
+    # The first real run has checked the plan against the kernel.
+    if entry.is_new and not known.handler and not _compat.is_tracing():
         entry.teach, entry.is_new = native.lesson_of(runner), False
         if isinstance(runner, Runner):
             entry.direct = direct.specialize(runner, args, kwargs)
@@ -166,6 +167,7 @@ def _plan(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> Runne
     _counts["plans"] += 1
     mesh = next(x._spec.mesh for x in tensors if isinstance(x, Held))
     specs = [holder.spec_on(mesh, x) for x in tensors]
+    named = {k: symbolic.for_planning(v, k in schema.by_type) for k, v in named.items()}
     call = Call(schema, mesh, schema.replace(named, Tensor, specs))
     with _compat.no_dispatch_modes():
         found = planner.plan(call)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides
 from hyper_dtensor.plan.planner import Plan
@@ -175,7 +176,7 @@ class Runner:
         if plan.outputs is None:
             spec = holder.spec_on(plan.call.mesh, leaf)
             if self.schema.is_view and isinstance(first, Held):
-                return holder.view(first, leaf, spec, int(leaf.storage_offset()))
+                return holder.view(first, leaf, spec, symbolic.offset_of(leaf))
             return holder.new(leaf, spec)
         planned = plan.outputs[index]
         if planned is None:
@@ -186,7 +187,7 @@ class Runner:
             self._check(leaf, planned)
             if not isinstance(first, Held):
                 return leaf
-            start = int(first.storage_offset()) * first.dtype.itemsize // planned.dtype.itemsize
+            start = symbolic.offset_of(first) * first.dtype.itemsize // planned.dtype.itemsize
             return holder.view(first, leaf, planned, start + whole.offset)
         if (
             _is_whole(planned)
@@ -228,6 +229,6 @@ def linked_copy(
     if _compat.is_alias(shard, x._local):
         shard = buffers.duplicate(shard)
     with torch.inference_mode(x.is_inference()):
-        copy = holder.new(shard, spec, int(x.storage_offset()))
+        copy = holder.new(shard, spec, symbolic.offset_of(x))
     alias.link(holder.cell_of(copy), x, flip)
     return copy

@@ -48,7 +48,7 @@ def watch_leaf(x: Held) -> None:
 def keep_plain(x: Tensor) -> None:
     """Give a plain tensor a plain gradient, though it met a sharded one."""
     is_hooked = _to_plain in _compat.gradient_hooks(x).values()
-    if torch.is_grad_enabled() and not is_hooked and not _compat.is_tracing():
+    if torch.is_grad_enabled() and not is_hooked:
         x.register_hook(_to_plain)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.runtime.holder import Cell, Held
 
 _NUMBERS = frozenset((int, float, bool, complex))
@@ -42,11 +43,14 @@ def scan(
             value = scan(value, (by_type[len(shards)],) * len(value), key, cells)
         elif isinstance(value, Tensor):
             strides = value.stride() if value.layout is torch.strided else value.layout
-            key += Tensor, value.shape, strides, value.dtype
+            facts = Tensor, value.shape, strides, value.dtype
+            key += facts if kind is Tensor else symbolic.hashable(facts)
             if value.requires_grad:
                 cells.append(value)
         elif kind is torch.Generator:
             key.append(kind)
+        elif isinstance(value, symbolic.SCALARS):
+            key += kind, symbolic.for_planning(value, by_type[len(shards)])
         else:  # equal to nothing, so the plan is made again
             key.append(object())
         shards.append(value)

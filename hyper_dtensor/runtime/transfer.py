@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import groups
+from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.plan.route import Step
 from hyper_dtensor.runtime import buffers, exchange, reasons, watch
 from hyper_dtensor.runtime.pieces import Piece
@@ -37,6 +37,10 @@ def start(
         return lambda: [move.shard for move in moves]
     if any(step.communicates for move in moves for step in move.steps):
         watch.permit(cause, [(move.name, move.steps) for move in moves])
+    if any(compiler.is_stand_in(move.shard) for move in moves):
+        from hyper_dtensor.runtime import graph_ops  # which calls this function when its graph runs
+
+        return graph_ops.start(cause, moves)
     journey = _Journey(cause, moves, are_spare)
     journey.advance()
     while any(step.communicates for steps in journey.left for step in steps):

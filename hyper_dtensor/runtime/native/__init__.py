@@ -61,7 +61,7 @@ def _choose(setting: str) -> None:
 
 def _replace_holder(native: Any) -> None:
     """A shard that is a tensor subclass itself, as under `torch.compile`, stays with Python."""
-    python_new, python_view = holder.new, holder.view
+    python_new, python_view, python_cell = holder.new, holder.view, holder.Cell
 
     def new(local: Tensor, spec: Spec, offset: int = 0) -> Any:
         return (native.new if type(local) is Tensor else python_new)(local, spec, offset)
@@ -70,7 +70,10 @@ def _replace_holder(native: Any) -> None:
         is_native = type(local) is Tensor and "_local" not in vars(base)
         return (native.view if is_native else python_view)(base, local, spec, offset)
 
-    vars(holder).update(new=new, view=view, Cell=native.Cell)
+    def cell(root: Tensor, spec: Spec) -> Any:
+        return (native.Cell if type(root) is Tensor else python_cell)(root, spec)
+
+    vars(holder).update(new=new, view=view, Cell=cell)
 
 
 def lesson_of(runner: Runner | CompositeRunner) -> Callable[[Any], None] | None:
