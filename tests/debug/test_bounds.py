@@ -149,7 +149,8 @@ def test_tensors_are_freed_without_the_cycle_collector():
 
     def body(mesh):
         for number in range(1, 3):
-            assert weakref.ref(steps[mesh.get_rank()](number))() is None
+            output = weakref.ref(steps[mesh.get_rank()](number))
+            assert output() is None
         with hd.explain(), hd.check():
             x = placed(mesh, (6, 4), "dp", "tp")
             x.view(3, 8).add_(1).sum(0).exp()
