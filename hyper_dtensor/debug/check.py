@@ -235,7 +235,7 @@ class _Op:
 
     def _rule(self) -> list[str]:
         for name in names_of(self.schema):
-            if name in getattr(extend, "registered", ()):
+            if name in extend.registered:
                 return [f"Its rule is {extend.registered[name]}"]
         return ["Its rule is built in, so this is a bug in hyper_dtensor: please report it."]
 

@@ -33,7 +33,8 @@ class Recorder(watch.Observer):
                 source=place.line,
                 module=place.module,
                 call=place.call,
-                operands=", ".join(f"{name} {spec}" for name, spec in place.operands),
+                operands=", ".join(f"{each.name} {each.spec}" for each in place.operands),
+                parameter="" if cause.is_explicit else _parameter(place, steps),
                 is_backward=_compat.backward_id() >= 0,
                 is_explicit=cause.is_explicit,
             )
@@ -42,6 +43,13 @@ class Recorder(watch.Observer):
     def fallback(self, call: Call) -> None:
         operands = ", ".join(f"{each.title} {each.spec}" for each in call.operands)
         self.report.add(Fallback(call.schema.name, operands, *origin.here()[:2]))
+
+
+def _parameter(place: origin.Place, steps: reasons.Steps) -> str:
+    """The parameter that moves, perhaps transposed, if no other operand could be meant."""
+    moving = [sorted(step.src.dims, key=repr) for _, step in steps if not step.src.partial]
+    found = [each for each in place.operands if sorted(each.spec.dims, key=repr) in moving]
+    return found[0].parameter if found and all(each.parameter for each in found) else ""
 
 
 @contextlib.contextmanager

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import linecache
 import os
 import threading
 from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 MAX_DISTINCT = 10_000
+_MAX_PARAMETERS = 10
+_INDENT = " " * 11
+_lock = threading.Lock()  # shared, so that a report can be pickled
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Collective:
     module: str = ""
     call: str = ""  # the torch function at `source`: "linear"
     operands: str = ""  # the sharded tensors that `call` was given
+    parameter: str = ""  # the one that moves, if it is a module's parameter
     is_backward: bool = False
     is_explicit: bool = False  # asked for, as by `redistribute`
 
@@ -44,110 +48,123 @@ class Fallback:
     module: str = ""
 
 
-@dataclass
-class _Group:
-    """Events that differ at most in their module."""
-
-    count: int = 0
-    modules: dict[str, None] = dataclasses.field(default_factory=dict)
-
-
 class Report:
     """`collectives` and `fallbacks` are in program order. Printing groups the repeats."""
 
     def __init__(self, keeps_order: bool = True) -> None:
         """Without `keeps_order` both lists stay empty, so that a whole run fits in memory."""
-        self._keeps_order = keeps_order
         self.collectives: list[Collective] = []
         self.fallbacks: list[Fallback] = []
+        self._keeps_order, self._dropped = keeps_order, 0
         self._counts: Counter[Collective | Fallback] = Counter()
-        self._dropped = 0
-        self._lock = threading.Lock()
 
     def add(self, event: Collective | Fallback) -> None:
-        with self._lock:
+        events: list[Any] = self.collectives if isinstance(event, Collective) else self.fallbacks
+        with _lock:
             if self._keeps_order:
-                events: list[Any] = (
-                    self.collectives if isinstance(event, Collective) else self.fallbacks
-                )
                 events.append(event)
-            elif len(self._counts) >= MAX_DISTINCT and event not in self._counts:
+            if self._keeps_order or len(self._counts) < MAX_DISTINCT or event in self._counts:
+                self._counts[event] += 1
+            else:
                 self._dropped += 1
-                return
-            self._counts[event] += 1
 
     @property
     def nbytes(self) -> int:
-        return sum(event.nbytes * group.count for event, group in self._groups(Collective))
+        return _total(self._counts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write each distinct collective and fallback with its `count` as JSON, largest first."""
-        events = sorted(self._counts.items(), key=lambda each: -_nbytes(each[0]) * each[1])
         found = {
-            name: [{**vars(e), "count": count} for e, count in events if isinstance(e, kind)]
+            name: [
+                {**vars(event), "count": count}
+                for group in self._groups(kind, lambda event: event)
+                for event, count in group.items()
+            ]
             for name, kind in (("collectives", Collective), ("fallbacks", Fallback))
         }
         Path(path).write_text(json.dumps(found, indent=1) + "\n", encoding="utf-8")
 
-    def _groups(self, kind: type) -> list[tuple[Any, _Group]]:
-        groups: dict[Any, _Group] = {}
+    def _groups(self, kind: type, key: Callable[[Any], Hashable]) -> list[Counter[Any]]:
+        """The events of one `kind` that have a `key`, by key, with the most bytes first."""
+        groups: dict[Hashable, Counter[Any]] = {}
         for event, count in list(self._counts.items()):
-            if isinstance(event, kind):
-                group = groups.setdefault(dataclasses.replace(event, module=""), _Group())
-                group.count += count
-                group.modules[event.module] = None
-        return sorted(groups.items(), key=lambda each: -_nbytes(each[0]) * each[1].count)
+            if isinstance(event, kind) and key(event):
+                groups.setdefault(key(event), Counter())[event] = count
+        return sorted(groups.values(), key=lambda group: -_total(group))
 
     def __repr__(self) -> str:
-        groups = self._groups(Collective)
-        count = sum(group.count for _, group in groups)
-        lines = [f"{count} collective{'s' * (count != 1)}, {size_text(self.nbytes)} per rank"]
-        for each, group in groups:
-            sizes = f"{group.count} x {size_text(each.nbytes)}"
-            title = f"{each.kind} over {each.axes}, {sizes}, for {_purpose(each)}"
-            lines += ["", f"{size_text(each.nbytes * group.count):>9}  {title}"]
-            lines += _indented(each.reason, *_location(each.source, group))
-            if each.operands and each.call != each.op:
-                lines += _indented(f"  {each.call}({each.operands})")
-        if fallbacks := self._groups(Fallback):
-            lines += ["", "These ops have no rule, and ran replicated:"]
-        for each, group in fallbacks:
-            lines.append(f"{group.count:>7} x  {each.op}({each.operands})")
-            lines += _indented(*_location(each.source, group))
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        kinds = self._groups(Collective, lambda each: each.kind)
+        count = sum(group.total() for group in kinds)
+        shares = ", ".join(f"{_largest(g).kind} {size_text(_total(g))}" for g in kinds)
+        head = f"{count} collective{'s' * (count != 1)}, {size_text(self.nbytes)} per rank"
+        yield f"{head}: {shares}" if len(kinds) > 1 else head
+        if parameters := self._groups(Collective, lambda each: each.parameter):
+            yield "\nThese parameters move whenever they are used. Is their layout in the plan right?"
+        for group in parameters[:_MAX_PARAMETERS]:
+            each = _largest(group)
+            what = f"{each.parameter}: {each.kind} over {each.axes}, at {each.source}"
+            yield f"{size_text(_total(group)):>9}  {what}"
+        if len(parameters) > _MAX_PARAMETERS:
+            yield f"{_INDENT}and {len(parameters) - _MAX_PARAMETERS} more"
+        for group in self._groups(Collective, lambda e: (e.kind, e.axis, _purpose(e), e.source)):
+            yield from _entry(group)
+        if fallbacks := self._groups(Fallback, lambda each: (each.op, each.source)):
+            yield "\nThese ops have no rule, and ran replicated:"
+        for group in fallbacks:
+            yield f"{group.total():>7} x  {_largest(group).op}({_largest(group).operands})"
+            yield from _location(group)
         if self._dropped:
-            lines += ["", f"{self._dropped} more came after {MAX_DISTINCT} distinct ones."]
-        return "\n".join(lines)
+            yield f"\n{self._dropped} more came after {MAX_DISTINCT} distinct ones."
 
 
 def _nbytes(event: Collective | Fallback) -> int:
     return event.nbytes if isinstance(event, Collective) else 0
 
 
+def _total(group: Counter[Any]) -> int:
+    return sum(_nbytes(event) * count for event, count in list(group.items()))
+
+
+def _largest(group: Counter[Any]) -> Any:
+    return max(group, key=_nbytes)
+
+
+def _entry(group: Counter[Collective]) -> Iterator[str]:
+    """The collectives of one op on one line, described by the largest."""
+    each: Collective = _largest(group)
+    varies = any(other.nbytes != each.nbytes for other in group)
+    sizes = f"{group.total()} x {'up to ' * varies}{size_text(each.nbytes)}"
+    title = f"{each.kind} over {each.axes}, {sizes}, for {_purpose(each)}"
+    yield f"\n{size_text(_total(group)):>9}  {title}"
+    yield _INDENT + each.reason
+    yield from _location(group)
+    if each.operands and each.call != each.op:
+        yield f"{_INDENT}with {each.operands}"
+
+
 def _purpose(each: Collective) -> str:
     if each.is_backward:
         return f"the backward of {each.call}" if each.call else "backward"
-    return (
-        each.op
-        if each.call in ("", each.op.rpartition(":")[2]) or each.is_explicit
-        else f"{each.op} in {each.call}"
-    )
+    is_same = each.call in ("", each.op.rpartition(":")[2])
+    return each.op if is_same or each.is_explicit else f"{each.op} in {each.call}"
 
 
-def _indented(*lines: str) -> list[str]:
-    return [" " * 11 + line for line in lines]
-
-
-def _location(source: str, group: _Group) -> list[str]:
-    first, *rest = [name for name in group.modules if name] or [""]
-    inside = f", in {first}" * bool(first) + f" and {len(rest)} more" * bool(rest)
-    file, _, line = source.rpartition(":")
-    text = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
-    return [f"at {source}{inside}", *[f"  {text}"] * bool(text)]
+def _location(group: Counter[Any]) -> Iterator[str]:
+    each = _largest(group)
+    others = len({other.module for other in group}) - 1
+    inside = f", in {each.module}" + f" and {others} more" * bool(others) if each.module else ""
+    yield f"{_INDENT}at {each.source}{inside}"
+    file, _, line = each.source.rpartition(":")
+    if line.isdigit() and (text := linecache.getline(file, int(line)).strip()):
+        yield f"{_INDENT}  {text}"
 
 
 def size_text(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1000:
+        if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1024
     return f"{nbytes:.3g} TiB"

@@ -28,11 +28,17 @@ _KEY = "hyper_dtensor.trail"
 _module_names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
+class Operand(NamedTuple):
+    name: str
+    spec: Spec
+    parameter: str  # its name in the outermost module, if it is the innermost one's parameter
+
+
 class Place(NamedTuple):
     line: str  # file:line
     module: str = ""  # the innermost one that is running, by its name in the outermost
     call: str = ""  # the torch function, which may consist of several ops
-    operands: tuple[tuple[str, Spec], ...] = ()  # its sharded ones
+    operands: tuple[Operand, ...] = ()  # its sharded ones
 
     def __str__(self) -> str:
         return f"{self.line}, in {self.module}" if self.module else self.line
@@ -118,8 +124,9 @@ def running_call() -> TorchCall | None:
 def _place(modules: list[nn.Module], call: TorchCall | None) -> Place:
     if call is None:
         return Place(user_line(), _name_of(modules))
-    sharded = [(name, x._spec) for name, x in call.tensors() if isinstance(x, Held)]
-    return Place(user_line(), _name_of(modules), call.name, tuple(sharded[:MAX_OPERANDS]))
+    sharded = [(name, x) for name, x in call.tensors() if isinstance(x, Held)][:MAX_OPERANDS]
+    operands = tuple(Operand(name, x._spec, _parameter_name(x, modules)) for name, x in sharded)
+    return Place(user_line(), _name_of(modules), call.name, operands)
 
 
 def gradient() -> str:
@@ -149,7 +156,9 @@ def parameter_name(x: Tensor) -> str:
 
 
 def _parameter_name(x: Tensor, modules: list[nn.Module]) -> str:
-    for name, parameter in modules[0].named_parameters() if modules else ():
+    for name, parameter in (
+        modules[0].named_parameters() if modules and isinstance(x, nn.Parameter) else ()
+    ):
         if parameter is x:
             return f"{_name_of(modules)}.{name}" if len(modules) > 1 else name
     return ""

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from messages import placed
 from torch import nn
 
 import hyper_dtensor as hd
 from hyper_dtensor.layout import spec
 from hyper_dtensor.runtime import dispatch, native, watch
+from messages import placed
 
 # A cache without a size may only be keyed by what is finite anyway: ops, and their names.
 FINITE_KEYS = {"Op", "Schema"}

@@ -5,9 +5,9 @@ import types
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from messages import placed, same_everywhere
 
 import hyper_dtensor as hd
+from messages import placed, same_everywhere
 
 
 def picture(shape, *placements):

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from messages import code_at, placed, portable
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
 from hyper_dtensor.debug import report as reports
 from hyper_dtensor.runtime import origin, watch
+from messages import code_at, placed, portable
 
 
 class Block(nn.Module):

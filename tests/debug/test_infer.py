@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from messages import placed
 
 import hyper_dtensor as hd
+from messages import placed
 
 aten = torch.ops.aten
 layout = hd.Layout((2, 4), ("dp", "tp"))

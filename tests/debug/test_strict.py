@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from messages import error_of, placed, same_everywhere
 from torch import nn
 
 import hyper_dtensor as hd
+from messages import error_of, placed, same_everywhere
 
 pytestmark = pytest.mark.filterwarnings("ignore::hyper_dtensor.FallbackWarning")
 

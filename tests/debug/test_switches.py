@@ -5,8 +5,8 @@ import os
 
 import pytest
 import torch
-from harness import python, torchrun
 
+from harness import python, torchrun
 from hyper_dtensor.debug import switches
 from hyper_dtensor.runtime import watch
 
