@@ -19,7 +19,7 @@ MAX_WRITES = 1 << 16
 
 
 class Writes:
-    """For each piece of memory, the line that last wrote it and the random draw that it came from."""
+    """For each storage, the line that last wrote it and the random draw that it came from."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, str]] = {}

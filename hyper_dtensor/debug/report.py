@@ -102,7 +102,7 @@ class Report:
         head = f"{count} collective{'s' * (count != 1)}, {size_text(self.nbytes)} per rank"
         yield f"{head}: {shares}" if len(kinds) > 1 else head
         if parameters := self._groups(Collective, lambda each: each.parameter):
-            yield "\nThese parameters move whenever they are used. Is their layout in the plan right?"
+            yield "\nThese parameters move whenever they are used, so check their layouts:"
         for group in parameters[:_MAX_PARAMETERS]:
             each = _largest(group)
             what = f"{each.parameter}: {each.kind} over {each.axes}, at {each.source}"

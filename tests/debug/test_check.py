@@ -1,5 +1,6 @@
 """check() finds real faults, on every rank, and nothing else."""
 
+# ruff: noqa: E501
 import contextlib
 import functools
 import time
@@ -58,7 +59,7 @@ checked::centered differs from one device.
   at `message = error_of(lambda: op(x))`
   checked::centered(f32[4@dp, 2])
 The result, f32[4@dp, 2], differs in 8 of 8 elements: at [0, 0] it is -1, not -3.
-Its rule is built in, so this is a bug in hyper_dtensor: please report it.""",
+Its rule is "b d -> b d", registered at `hd.register_rule(op, "b d -> b d")`""",
     )
 
 
@@ -118,7 +119,7 @@ checked::positive raised on some ranks only.
   at `return error_of(lambda: op(x))`
   ranks 0, 1: no error
   ranks 2, 3: ArithmeticError: negative
-Its rule is built in, so this is a bug in hyper_dtensor: please report it.""",
+Its rule is "* -> *", registered at `hd.register_rule(op, "* -> *")`""",
     )
 
 
@@ -150,7 +151,15 @@ def test_plain_tensors_that_differ():
             tokens = torch.tensor([1, mesh.get_local_rank("dp")])
             return error_of(lambda: F.embedding(tokens, table))
 
-    assert_expected_inline(same_everywhere(hd.simulate(body)), """""")
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """\
+embedding has an operand whose replicas differ.
+  at `return error_of(lambda: F.embedding(tokens, table))`
+  indices, from tokens, is a plain i64[2], which counts as replicated
+It must be the same along mesh axes "dp", "tp", but differs by up to 1: ranks 2, 3 from rank 0.
+  ranks 0-3: last written at `tokens = torch.tensor([1, mesh.get_local_rank("dp")])`""",
+    )
 
 
 def test_batches_drawn_with_different_seeds():

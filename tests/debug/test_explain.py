@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import json
 
 import pytest
@@ -62,7 +63,7 @@ def test_report_of_a_training_step():
            1.down.weight.grad goes from f32[8, 16@tp] +dp to f32[8, 16@tp], with 3 more in one collective: its sum over mesh axis "dp" is pending, and a gradient ends in its parameter's layout
            at `return self.down(hidden).sigmoid()`, in 1.down
              return self.down(hidden).sigmoid()
-             linear(input f32[4@dp, 16@tp], weight f32[8, 16@tp])
+           with input f32[4@dp, 16@tp], weight f32[8, 16@tp]
 
     128 B  all_reduce over tp, 2 x 64 B, for sigmoid
            self goes from f32[4@dp, 8] +tp to f32[4@dp, 8]: its sum over mesh axis "tp" is pending, and sigmoid needs the total
@@ -73,7 +74,7 @@ def test_report_of_a_training_step():
            grad_output goes from f32[4@dp, 8] +tp to f32[4@dp, 8]: its sum over mesh axis "tp" is pending, and tanh_backward needs the total
            at `x = x.tanh()`, in 1
              x = x.tanh()
-             tanh(self f32[4@dp, 8])
+           with self f32[4@dp, 8]
 
       4 B  all_reduce over dp, 1 x 4 B, for backward
            tensor goes from f32[] +dp to f32[]: its sum over mesh axis "dp" is pending, and the loss is reduced, so that any rank can read it
@@ -179,18 +180,18 @@ def test_fallbacks_and_json(tmp_path):
  1.56 KiB  all_gather over tp, 1 x 1.56 KiB, for full_tensor
            tensor goes from f32[400@tp] to f32[400]: dim 0 is split over mesh axis "tp", and the whole tensor was asked for
            at `large.full_tensor()`
-             with hd.explain() as report:
+             large.full_tensor()
 
      48 B  all_gather over dp, 3 x 16 B, for explained::twice
            x goes from f32[4@dp] to f32[4]: dim 0 is split over mesh axis "dp", and explained::twice.default has no rule, so it runs replicated
            at `twice(small)`
-             x = placed(mesh, (4, 8), "dp", None).requires_grad_()
-             twice(x f32[4@dp])
+             twice(small)
+           with x f32[4@dp]
 
 These ops have no rule, and ran replicated:
       3 x  explained::twice.default(x f32[4@dp])
            at `twice(small)`
-             x = placed(mesh, (4, 8), "dp", None).requires_grad_()""",
+             twice(small)""",
     )
     report.save(tmp_path / "report.json")
     saved = json.loads((tmp_path / "report.json").read_text())

@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,14 @@ from messages import placed
 
 aten = torch.ops.aten
 layout = hd.Layout((2, 4), ("dp", "tp"))
+
+
+@torch.library.custom_op("inferred::unknown", mutates_args=())
+def unknown(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+unknown.register_fake(torch.empty_like)
 
 
 @pytest.mark.parametrize("op", [aten.mm, aten.mm.default, torch.mm, lambda a, b: a @ b])
@@ -59,7 +68,7 @@ def test_a_large_mesh_and_terabytes():
         lambda x, y: F.layer_norm(x, (4,)).view(3, 8),
         lambda x, y: x.add_(y),
         lambda x, y: x.sum(0).exp(),
-        lambda x, y: torch.histc(x),
+        lambda x, y: unknown(x),
     ],
 )
 def test_it_predicts_a_real_run_and_touches_nothing(op):

@@ -1,5 +1,6 @@
 """The errors of strict(), and that their fixes work when pasted."""
 
+# ruff: noqa: E501
 import re
 import sys
 
@@ -106,7 +107,7 @@ def test_the_fix_works_when_pasted(program):
     def body(mesh):
         variables = operands(mesh)
         with hd.strict():
-            with pytest.raises(hd.ShardingError, match='mesh ax.s "[dt]p"') as caught:
+            with pytest.raises(hd.ShardingError, match=r'mesh ax.s "[dt]p"') as caught:
                 run(program, variables)
             paste(str(caught.value), variables)
             run(program, variables)
