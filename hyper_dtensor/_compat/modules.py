@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -41,9 +44,21 @@ def move_memory(target: Tensor, source: Tensor) -> None:
             target.copy_(source)
 
 
-def reset_parameters(module: nn.Module) -> None:
-    """torch's attention and transformer modules have the method under a private name."""
-    for name in ("reset_parameters", "_reset_parameters"):
-        if hasattr(module, name):
-            getattr(module, name)()
-            return
+def reset_parameters(module: nn.Module, ancestors: Iterable[nn.Module] = ()) -> None:
+    """torch's attention has the method under a private name, and Hugging Face's on the model."""
+    own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    model: Any = next((each for each in ancestors if hasattr(each, "_init_weights")), None)
+    if own:
+        own()
+    elif model is not None:
+        model._init_weights(module)
+
+
+def uncompiled(fn: F) -> F:
+    """`torch.compiler.disable`, but the compiler is imported only by the first call."""
+    return torch._disable_dynamo(fn)  # type: ignore[return-value]
+
+
+def not_traced(fn: F) -> F:
+    """The same for `fn` alone: what it calls is compiled."""
+    return torch._disable_dynamo(fn, recursive=False)  # type: ignore[return-value]

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_dtensor._compat import rehearsal
+from hyper_dtensor._compat import dry
 from hyper_dtensor.comm.start import init_mesh, mesh_shape
 from hyper_dtensor.comm.world import World
 from hyper_dtensor.debug.explain import explain
@@ -56,9 +56,9 @@ def dry_run(prepare: Callable[[DeviceMesh], Callable[[], Any]], /, **axes: int) 
     if dist.is_initialized() or World.simulated:
         raise ShardingError("dry_run needs a process that has no process group: run it by itself")
     memory = _Memory()
-    with rehearsal.fake_world(size), rehearsal.fused_meta_attention():
+    with dry.fake_world(size), dry.fused_meta_attention():
         mesh = init_mesh(device="cpu", timeout=None, **axes)
-        with rehearsal.PlainResults(memory.see):
+        with dry.PlainResults(memory.see):
             step = prepare(mesh)
             if not callable(step):
                 raise TypeError(f"prepare: it must return the step, not a {type(step).__name__}")

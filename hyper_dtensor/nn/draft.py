@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
+from hyper_dtensor import comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
 from hyper_dtensor.layout.mesh import Mesh
@@ -16,6 +18,7 @@ from hyper_dtensor.layout.placement import Placement, Shard
 from hyper_dtensor.nn import patterns
 from hyper_dtensor.nn.activations import Region, spec_within
 from hyper_dtensor.nn.ports import Pin
+from hyper_dtensor.runtime.holder import Held
 
 ByAxis = Mapping[int, Placement]  # for some of the mesh's axes
 
@@ -42,6 +45,13 @@ class Draft:
         for name, x in self.tensors.items():
             if nn.parameter.is_lazy(x):
                 raise ShardingError(f'module: "{name}" is lazy. Run the module once first.')
+            if x.layout != torch.strided:
+                raise ShardingError(f'module: "{name}" is {x.layout}, which can\'t be sharded')
+            if isinstance(x, Held) and _is_beside(x._spec.mesh, mesh):
+                raise ShardingError(
+                    f'mesh: "{name}" is already on {x._spec.mesh}, which {mesh} lacks. '
+                    "Pass the mesh that both were sliced from."
+                )
         # By tensor and not by name, so tied weights have one entry.
         self.placements = {
             x: list(convert.placements_of(spec_within(mesh, x))) for x in self.tensors.values()
@@ -90,6 +100,11 @@ class Draft:
                 )
             for axis, placement in placements.items():
                 self.placements[x][axis] = placement
+
+
+def _is_beside(old: Mesh, new: Mesh) -> bool:
+    """Whether moving from one part of a mesh to another would undo an earlier plan."""
+    return comm.root_of(old) is comm.root_of(new) and old.axes_within(new) is None
 
 
 def split_further(

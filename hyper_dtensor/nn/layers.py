@@ -41,13 +41,17 @@ class Weight(NamedTuple):
                 table[name] = x
 
 
+class _Call(NamedTuple):
+    stand_ins: Sequence[Held]
+    versions: list[int]  # of the copies, before it
+
+
 class Schedule:
     """What the layers of one model share. The first is the model itself."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype
         self.layers: list[Layer] = []
-        self.running: list[Layer] = []
         self.started: Layer | None = None  # the last to start and to end, in this forward pass
         self.ended: Layer | None = None
         self.tidies = False  # whether the end of this backward pass frees everything
@@ -85,6 +89,7 @@ class Layer:
         self._reset()
 
     def _reset(self) -> None:
+        self.is_running = False
         self.key: list[Any] = []
         self.live: list[tuple[Weight, Held]] = []
         self.copies: list[Held] = []
@@ -146,7 +151,7 @@ class Layer:
                 alias.set_pending(copy, None)
 
     def free(self) -> None:
-        if self.versions is not None and self not in self.schedule.running:
+        if self.versions is not None and not self.is_running:
             self.fill()
             self.versions = None
             for copy in self.copies:
@@ -157,32 +162,34 @@ class Layer:
 
     # Forward
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        schedule = self.schedule
-        is_recomputed = _compat.backward_id() >= 0
-        if is_recomputed:
+    @modules.uncompiled
+    def enter(self) -> _Call:
+        if _compat.backward_id() >= 0:  # a checkpoint is being recomputed
             self.prepare_backward()
         else:
             self._prepare_forward()
-        live, written = self.live, [_compat.version(x._local) for x in self.copies]
-        stand_ins = _StandIns.apply(self, *(x for _, x in live)) if live else ()
-        schedule.running.append(self)
-        try:
-            for (weight, x), stand_in in zip(live, stand_ins, strict=True):
-                weight.put(stand_in, instead_of=x)
-            output = forward(*args, **kwargs)
-        finally:
-            schedule.running.remove(self)
-            for (weight, x), stand_in in zip(live, stand_ins, strict=True):
-                weight.put(x, instead_of=stand_in)
-        self._keep_writes(stand_ins, written)
-        if not is_recomputed:
+        stand_ins = _StandIns.apply(self, *(x for _, x in self.live)) if self.live else ()
+        for (weight, x), stand_in in zip(self.live, stand_ins, strict=True):
+            weight.put(stand_in, instead_of=x)
+        self.is_running = True
+        return _Call(stand_ins, [_compat.version(x._local) for x in self.copies])
+
+    @modules.uncompiled
+    def restore(self, call: _Call) -> None:
+        self.is_running = False
+        for (weight, x), stand_in in zip(self.live, call.stand_ins, strict=True):
+            weight.put(x, instead_of=stand_in)
+
+    @modules.uncompiled
+    def finish(self, call: _Call, output: Any) -> None:
+        self._keep_writes(*call)
+        if _compat.backward_id() < 0:
             self._finish_forward(output)
-        return output
 
     def _prepare_forward(self) -> None:
         schedule = self.schedule
-        if not schedule.running:  # since the last pass, an optimizer may have stepped
+        is_inner = any(layer.is_running for layer in schedule.layers)
+        if not is_inner:  # since the last pass, an optimizer may have stepped
             schedule.tidy()
             schedule.started = schedule.ended = None
         elif self.versions != self.stamp():
@@ -192,7 +199,7 @@ class Layer:
         schedule.started = self
         schedule.free_all_but(self, self.following)
         self.fill()
-        if self.following and (schedule.running or not self.enclosing):
+        if self.following and (is_inner or not self.enclosing):
             self.following.start()
 
     def _keep_writes(self, stand_ins: Sequence[Held], before: list[int]) -> None:
@@ -283,9 +290,19 @@ class _Forward:
         layer = self.layer
         if self.is_outermost and layer.schedule.dtype:
             args, kwargs = map_tensors(layer.schedule.cast, (args, kwargs))
-        if layer in layer.schedule.running:
+        if layer.is_running:
             return self.__wrapped__(*args, **kwargs)
-        return layer.run(self.__wrapped__, args, kwargs)
+        return self._gathered(args, kwargs)
+
+    @modules.not_traced
+    def _gathered(self, args: Any, kwargs: Any) -> Any:
+        call = self.layer.enter()
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            self.layer.restore(call)
+        self.layer.finish(call, output)
+        return output
 
 
 def install(

@@ -34,6 +34,8 @@ def materialize(module: M, init: Callable[[M], Any] | None = None) -> M:
     replace_tensors(module, _allocated)
     fresh = {x: _compat.version(x) for x in _tensors(module).values()}
     with torch.no_grad():
+        if init:
+            _compute_constants(module)
         (init or _initialize)(module)
         _check_filled({n: x for n, x in _tensors(module).items() if n in names}, fresh)
     return module
@@ -63,6 +65,15 @@ def _initialize(module: Any) -> None:
     for child in module.children():
         _initialize(child)
     modules.reset_parameters(module)
+
+
+def _compute_constants(root: nn.Module) -> None:
+    """No checkpoint has non-persistent buffers, so modules with nothing else reset themselves."""
+    for name, module in root.named_modules():
+        if next(module.buffers(recurse=False), None) is not None and not module.state_dict():
+            parts = name.split(".")
+            above = [root.get_submodule(".".join(parts[:i])) for i in range(len(parts))]
+            modules.reset_parameters(module, reversed(above))
 
 
 def _check_filled(tensors: dict[str, Tensor], fresh: dict[Tensor, int]) -> None:

@@ -121,7 +121,8 @@ def test_ep_plan(kernel):
     assert "2 forward all_to_all over ep for expert_parallel" in collectives
 
 
-def test_materialize_runs_the_models_own_initialisation():
+@pytest.mark.parametrize("loads", [False, True])
+def test_materialize_fills_the_buffers_that_no_checkpoint_has(loads):
     def on_meta():
         with torch.device("meta"):
             return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES))
@@ -133,7 +134,8 @@ def test_materialize_runs_the_models_own_initialisation():
     def body(mesh):
         model = hd.shard_module(models[mesh.get_rank()], mesh, plans.fully_sharded())
         torch.manual_seed(1)
-        assert_same(hd.materialize(model), reference, rtol=0, atol=0)
+        init = (lambda m: m.load_state_dict(reference.state_dict())) if loads else None
+        assert_same(hd.materialize(model, init), reference, rtol=0, atol=0)
         logits = model(tokens()).logits.full_tensor()
         torch.testing.assert_close(logits, reference(tokens()).logits)
 

@@ -98,6 +98,8 @@ def test_a_second_plan_adds_to_the_first():
     def body(mesh):
         model = hd.shard_module(nn.Linear(4, 6), mesh["tp"], {"weight": ("tp", None)})
         reference = copy.deepcopy(model)
+        with pytest.raises(hd.ShardingError, match="Pass the mesh that both were sliced from"):
+            hd.shard_module(model, mesh["dp"], hd.plans.fully_sharded())
         hd.shard_module(model, mesh, hd.plans.fully_sharded())
         for each in (model, reference):
             each(torch.ones(2, 4)).square().sum().backward()
