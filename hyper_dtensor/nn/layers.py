@@ -125,7 +125,6 @@ class Layer:
         spec = self._goal(weight, x)
         with torch.inference_mode(False):
             copy = holder.new(buffers.blank(spec, x.device), spec)
-        alias.borrow(copy)  # so that writes to it move its shard's version
         self._empty(copy)
         return copy
 
@@ -171,6 +170,8 @@ class Layer:
         stand_ins = _StandIns.apply(self, *(x for _, x in self.live)) if self.live else ()
         for (weight, x), stand_in in zip(self.live, stand_ins, strict=True):
             weight.put(stand_in, instead_of=x)
+        for copy in self.copies:
+            alias.borrow(copy)  # so that a write to it moves its shard's version
         self.is_running = True
         return _Call(stand_ins, [_compat.version(x._local) for x in self.copies])
 

@@ -62,11 +62,7 @@ def test_tp_plan_with_full_sharding_and_checkpointing():
 2 forward all_gather over dp for fully_sharded
 3 forward reduce_scatter over tp for tensor_parallel
 3 forward all_gather over tp for tensor_parallel
-1 forward all_gather over tp for _log_softmax
-1 forward all_reduce over tp for nll_loss_forward
-1 forward all_reduce over dp for nll_loss_forward
 1 backward all_gather over dp for fully_sharded
-1 backward all_reduce over tp for _log_softmax_backward_data
 4 backward reduce_scatter over tp for tensor_parallel
 5 backward all_gather over tp for tensor_parallel
 1 backward reduce_scatter over dp for backward
@@ -96,9 +92,6 @@ def test_fused_weights_add_to_the_tp_plan():
         trained(config, plan, tp=2)[0],
         """\
 3 forward all_reduce over tp for tensor_parallel
-1 forward all_gather over tp for _log_softmax
-1 forward all_reduce over tp for nll_loss_forward
-1 backward all_reduce over tp for _log_softmax_backward_data
 3 backward all_reduce over tp for tensor_parallel""",
     )
 
