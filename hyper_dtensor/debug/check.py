@@ -28,6 +28,7 @@ from hyper_dtensor.runtime.holder import Held
 
 TIMEOUT = 20.0
 _MAX_TEXT = 200
+_OUR_BUG = "Its rule is built in, so this is a bug in hyper_dtensor: please report it."
 _UNINITIALIZED = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
@@ -100,15 +101,16 @@ class _Mode(observing.TorchDispatchMode):
         """Where the random numbers in an unchecked op's results were drawn, if there are any."""
         tensors = list(filter(_has_values, tensors))
         if not schema.has_tag("nondeterministic_seeded"):
-            return next(filter(None, map(self.writes.draw_of, tensors)), "")
+            return next(filter(None, (self.writes[x].draw for x in tensors)), "")
         seed = (named.get("generator") or torch.default_generator).initial_seed()
         return f"at {comm.user_line()} with seed {seed}"
 
     def _note(self, schema: Schema, named: Mapping[str, Any], result: Any, draw: str) -> None:
         line = comm.user_line()
+        specified = {id(x) for _, x in reference.results(schema, named, result)}
         for x in flatten([result, *(named[name] for name in schema.written)]):
             if isinstance(x, Tensor) and _has_values(x):
-                self.writes.note(x, line, draw)
+                self.writes[x] = replicas.Write(line, draw, id(x) not in specified)
                 if schema.packet in _UNINITIALIZED:  # so that its replicas are equal
                     holder.local_of(x).zero_()
 
@@ -184,11 +186,11 @@ class _Op:
             alias.settle(x, schema.packet)
             if _is_read(schema, name):
                 read.append((name if i is None else f"{name}[{i}]", x))
-        prints = [replicas.fingerprint(self.mesh, x) for _, x in read]
+        prints = [replicas.fingerprint(self.mesh, x, self.mode.writes[x]) for _, x in read]
         found = self.mode.owner.meet(self.mesh, self.text, (prints, self._random_state()))
         for i, (title, x) in enumerate(read):
             theirs = [each[i] for each, _ in found]
-            if lines := replicas.difference(self.mesh, title, x, theirs, self.mode.writes):
+            if lines := replicas.difference(self.mesh, title, x, theirs, self.mode.writes[x]):
                 self._fail("has an operand whose replicas differ", lines)
         states = {state for _, state in found}
         if len(states) > 1 or (states != {None} and counter.is_enabled()):
@@ -225,7 +227,8 @@ class _Op:
             verdict = f"One device raises {type(error).__name__}: {error}"
         verdicts = self.mode.owner.meet(self.mesh, f"the results of {self.text}", verdict)
         if verdict := next(filter(None, verdicts), None):
-            self._fail("differs from one device", [f"  {self.text}", verdict, *self._rule()])
+            blame = self._rule() or [_OUR_BUG] * ("::" not in self.schema.packet)
+            self._fail("differs from one device", [f"  {self.text}", verdict, *blame])
 
     def _value(self, x: Any) -> Whole | None:
         if isinstance(x, Tensor):
@@ -237,7 +240,7 @@ class _Op:
         for name in names_of(self.schema):
             if name in extend.registered:
                 return [f"Its rule is {extend.registered[name]}"]
-        return ["Its rule is built in, so this is a bug in hyper_dtensor: please report it."]
+        return []
 
     def _fail(self, what: str, lines: list[str], cause: Exception | None = None) -> NoReturn:
         place, op = origin.here(), self.schema.packet

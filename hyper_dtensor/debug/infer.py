@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_dtensor.debug.explain import Recorder
 from hyper_dtensor.debug.report import Collective, Fallback, Report
@@ -42,8 +42,8 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     """The layouts that `op(*args, **kwargs)` would give, and the collectives that it would need.
 
     A tensor argument is a `ShardedTensor`, which is left as it is, a plain tensor, or a tuple of a
-    shape, a `Layout` and optionally a dtype. No process group is needed. `op` may be any function
-    that takes all its tensors as arguments, and whose shapes don't depend on their values.
+    shape, a `Layout` and optionally a dtype. No process group is needed. `op` may be a module, or
+    any function that takes all its tensors as arguments. Shapes must not depend on values.
 
     >>> layout = Layout((2, 4), ("dp", "tp"))
     >>> infer(torch.mm, ((8, 16), layout("dp", "tp")), ((16, 4), layout("tp", None)))
@@ -51,7 +51,9 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     """
     if not callable(op):
         raise TypeError(f"infer: op must be an operator or a function, not {type(op).__name__}")
-    call = TorchCall(op, args, kwargs)
+    call = (
+        _with_state(op, args, kwargs) if isinstance(op, nn.Module) else TorchCall(op, args, kwargs)
+    )
     known = [x._spec.mesh for _, x in call.tensors() if isinstance(x, Held)]
     call = call.map(functools.partial(_described, known))
     meshes = [x._spec.mesh for _, x in call.tensors() if isinstance(x, Held)]
@@ -72,6 +74,17 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
         report.fallbacks,
         "\n".join(lines),
     )
+
+
+def _with_state(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> TorchCall:
+    """A call of `module` that has its parameters and buffers among the arguments."""
+    state = dict([*module.named_parameters(), *module.named_buffers()])
+
+    def run(tensors: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(state, tensors, strict=True))
+        return torch.func.functional_call(module, given, args, kwargs)
+
+    return TorchCall(run, [list(state.values()), *args], kwargs)
 
 
 def _described(known: Sequence[Mesh], value: Any) -> Any:

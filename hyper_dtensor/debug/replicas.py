@@ -18,26 +18,32 @@ from hyper_dtensor.runtime.holder import Held
 MAX_WRITES = 1 << 16
 
 
+class Write(NamedTuple):
+    line: str = ""
+    draw: str = ""  # where the random numbers that it came from were drawn
+    is_scratch: bool = False  # an op's own workspace, which may hold anything
+
+    def __str__(self) -> str:
+        if not self.line:
+            return "not written since check() began"
+        origin = f", from random numbers drawn {self.draw}" if self.draw else ""
+        return f"last written at {self.line}{origin}"
+
+
 class Writes:
-    """For each storage, the line that last wrote it and the random draw that it came from."""
+    """The last write to each tensor's storage."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[str, str]] = {}
+        self._known: dict[int, Write] = {}
 
-    def note(self, x: Tensor, line: str, draw: str) -> None:
+    def __getitem__(self, x: Tensor) -> Write:
+        return self._known.get(_address(x), Write())
+
+    def __setitem__(self, x: Tensor, write: Write) -> None:
         self._known.pop(address := _address(x), None)
-        self._known[address] = line, draw
+        self._known[address] = write
         if len(self._known) > MAX_WRITES:
             self._known = dict(list(self._known.items())[MAX_WRITES // 2 :])
-
-    def draw_of(self, x: Tensor) -> str:
-        return self._known.get(_address(x), ("", ""))[1]
-
-    def describe(self, x: Tensor) -> str:
-        line, draw = self._known.get(_address(x), ("", ""))
-        if not line:
-            return "not written since check() began"
-        return f"last written at {line}" + f", from random numbers drawn {draw}" * bool(draw)
 
 
 def _address(x: Tensor) -> int:
@@ -49,11 +55,12 @@ class Fingerprint(NamedTuple):
     digest: int
 
 
-def fingerprint(mesh: Mesh, x: Tensor) -> Fingerprint:
+def fingerprint(mesh: Mesh, x: Tensor, write: Write) -> Fingerprint:
     spec = holder.spec_on(mesh, x)
     axes = _replicated_axes(mesh, x)
     part = [i for axis, i in enumerate(spec.mesh.coordinate) if axis not in axes]
-    return Fingerprint((spec.mesh.ranks, *part), digest(holder.local_of(x)) if axes else 0)
+    value = digest(holder.local_of(x)) if axes and not write.is_scratch else 0
+    return Fingerprint((spec.mesh.ranks, *part), value)
 
 
 def _replicated_axes(mesh: Mesh, x: Tensor) -> tuple[int, ...]:
@@ -63,7 +70,7 @@ def _replicated_axes(mesh: Mesh, x: Tensor) -> tuple[int, ...]:
 
 
 def difference(
-    mesh: Mesh, title: str, x: Tensor, prints: Sequence[Fingerprint], writes: Writes
+    mesh: Mesh, title: str, x: Tensor, prints: Sequence[Fingerprint], write: Write
 ) -> list[str]:
     """How the replicas of `x` differ by more than rounding. `prints` has every rank's."""
     firsts: dict[Hashable, tuple[int, int]] = {}
@@ -79,7 +86,7 @@ def difference(
     allowed = slack(x.dtype) * (high.abs() + high.abs().median())
     gaps = (high - low)[high - low > allowed]
     gap = float(gaps.max()) if len(gaps) else 0.0
-    found = comm.meet(mesh, "check() of replicas", (gap, writes.describe(x), _name(title, x)))
+    found = comm.meet(mesh, "check() of replicas", (gap, str(write), _name(title, x)))
     gap = max(each[0] for each in found)
     if not gap and is_inexact(x):
         return []

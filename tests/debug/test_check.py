@@ -361,6 +361,13 @@ def randomness(mesh):
     return F.dropout(x), x.bernoulli(generator=own), torch.multinomial(x, 2), torch.randn_like(x)
 
 
+def workspaces(mesh):
+    scores = placed(mesh, (12, 3, 5), None, None, None).requires_grad_()
+    targets = torch.ones(3, 4, dtype=torch.long)
+    torch.full((3, 12, 9), float(mesh.get_rank()))  # leaves this rank's own garbage
+    F.ctc_loss(scores.log_softmax(2), targets, [12, 8, 6], [4, 2, 1]).backward()
+
+
 def aliases(mesh):
     x = placed(mesh, (6, 4), "dp", "tp")
     view = x.view(3, 8)
@@ -379,7 +386,9 @@ def submeshes(mesh):
     return placed(mesh["tp"], 4, "tp") + placed(mesh["dp"], 4, "dp")
 
 
-@pytest.mark.parametrize("program", [cancelling, not_finite, ties, randomness, aliases, submeshes])
+@pytest.mark.parametrize(
+    "program", [cancelling, not_finite, ties, randomness, workspaces, aliases, submeshes]
+)
 def test_no_false_alarm(program):
     def body(mesh):
         with hd.check():

@@ -88,6 +88,20 @@ def test_it_predicts_a_real_run_and_touches_nothing(op):
     hd.simulate(body)
 
 
+def test_a_module():
+    def body(mesh):
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6))
+        model = hd.shard_module(layers, mesh, {"0.weight": ("tp", None), "0.bias": ("tp",)})
+        x = placed(mesh, (8, 4), "dp", None)
+        guess = hd.infer(model, x)
+        assert model[1].num_batches_tracked.item() == 0
+        with hd.explain() as report:
+            assert guess.outputs == (model(x).sharding,)
+        assert [c.reason for c in guess.collectives] == [c.reason for c in report.collectives] != []
+
+    hd.simulate(body)
+
+
 @pytest.mark.parametrize(
     ("args", "error", "words"),
     [
