@@ -1,0 +1,80 @@
+"""The private side of `torch.distributed.checkpoint`'s files. Tried on torch 2.13.
+
+This loads DTensor and dynamo, so it is imported only when a checkpoint is saved or loaded.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, filesystem
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element
+
+__all__ = ["METADATA", "AtomicWriter", "Reader", "file_sizes", "flatten_state_dict", "set_element"]
+
+METADATA = ".metadata"
+
+
+def file_sizes(metadata: Any) -> dict[str, int]:
+    """How long each data file of a checkpoint must be."""
+    sizes: dict[str, int] = {}
+    for part in metadata.storage_data.values():
+        sizes[part.relative_path] = max(sizes.get(part.relative_path, 0), part.offset + part.length)
+    return sizes
+
+
+class _NoRemoval(filesystem.FileSystem):
+    def rm_file(self, path: Any) -> None:
+        """torch removes the old metadata just before the rename that would replace it."""
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        os.replace(path, new_path)
+
+
+class AtomicWriter(FileSystemWriter):
+    """Writes beside an older checkpoint, which stays whole until one rename replaces it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.fs = _NoRemoval()
+
+    def _metadata_exists(self) -> bool:
+        return False  # or torch warns that the older one is being overwritten
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        tag = uuid.uuid4().hex[:8]
+        prefixes = (filesystem._StoragePrefix(f"__{i}_{tag}_") for i in range(len(plans)))
+        pairs = zip(plans, prefixes, strict=True)
+        return [dataclasses.replace(plan, storage_data=prefix) for plan, prefix in pairs]
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        super().finish(metadata, results)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # the rename must reach the disk before the removals do
+        finally:
+            os.close(folder)
+        used = file_sizes(metadata)
+        for file in Path(self.path).glob(f"__*{filesystem.DEFAULT_SUFFIX}"):
+            if file.name not in used:
+                file.unlink()
+
+
+class Reader(FileSystemReader):
+    """Says which file it couldn't read."""
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        by_file: dict[str, list[Any]] = {}
+        for item in plan.items:
+            by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
+        for name, items in by_file.items():
+            try:
+                super().read_data(dataclasses.replace(plan, items=items), planner).wait()
+            except Exception as error:
+                raise OSError(f"can't read {Path(self.path, name)}: {error}") from error
+        return super().read_data(dataclasses.replace(plan, items=[]), planner)

@@ -1,0 +1,233 @@
+"""Save and load a training state in the format of `torch.distributed.checkpoint`.
+
+On top of torch's functions, a save replaces an older one atomically, and a load checks the whole
+checkpoint first. torch's package is imported on first use, since it loads DTensor and dynamo.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hyper_dtensor import comm
+from hyper_dtensor.comm.world import World
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.nn import states, together
+from hyper_dtensor.runtime import checkpointable, holder
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.nests import tensors_in
+
+_UNFINISHED = "checkpoint in the background"
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], state: Mapping[str, Any], *, wait: bool = True
+) -> Future[None]:
+    """Save `state` in the folder `path`, in place of the checkpoint there. Every rank calls this.
+
+    Its values are modules, optimizers, generators, objects with a `state_dict`, tensors or plain
+    data. With `wait=False` they are copied and then written in the background. The future's
+    `result()` waits for that, and so does the next save or load.
+    """
+    _finish_earlier_save()
+    with together.failing_together("save_checkpoint"):
+        _check_state(state)
+        folder, values = Path(path), {key: states.to_save(key, state) for key in state}
+        _refuse_meta(values)
+        folder.mkdir(parents=True, exist_ok=True)
+    if len(folders := set(together.meet("save_checkpoint", str(folder)))) > 1:
+        names = together.some_of(sorted(folders))
+        raise ShardingError(f"save_checkpoint: the ranks must name one folder, not {names}")
+    future: Future[None] = Future()
+    if World.simulated:
+        _write_simulated(folder, values)
+    elif wait:
+        _write(folder, values, _own_group())
+    else:
+        copies = {id(x): _on_cpu(x) for x in tensors_in(values)}
+        pool = ThreadPoolExecutor(1, "checkpoint")  # Python waits for it at exit
+        future = pool.submit(_write, folder, copy.deepcopy(values, copies), _own_group())
+        pool.shutdown(wait=False)
+        comm.this_rank()[_UNFINISHED] = future
+        return future
+    future.set_result(None)
+    return future
+
+
+def load_checkpoint(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
+    """Load the checkpoint in `path` into `state`, in whatever layouts that has now.
+
+    Objects and tensors are filled in place, and plain data is replaced in the dict. Entries that
+    `state` lacks are skipped. Every rank calls this, and on an error every rank raises.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    from hyper_dtensor._compat import checkpoints
+
+    _finish_earlier_save()
+    with together.failing_together("load_checkpoint"):
+        _check_state(state)
+        folder = Path(path)
+        metadata = _checked_metadata(folder)
+        saved = _by_entry(metadata)
+        if missing := [key for key in state if key not in saved and not _is_empty(key, state)]:
+            known = together.some_of(list(saved))
+            raise ShardingError(f"{folder} has no {together.some_of(missing)}, only {known}")
+        parts = {key: states.to_load(key, state, saved.get(key, {})) for key in state}
+        values = {key: blank for key, (blank, _) in parts.items()}
+        _refuse_meta(values)
+        _check_fit(folder, metadata, values)
+    with together.failing_together("load_checkpoint"), _first_failure():
+        dcp.load(values, storage_reader=checkpoints.Reader(folder), no_dist=True)
+    with together.failing_together("load_checkpoint"):
+        for key, (_, restore) in parts.items():
+            restore(values[key])
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise ShardingError('state must be a dict by names, such as {"model": model}')
+
+
+def _refuse_meta(values: dict[str, Any]) -> None:
+    if names := [key for key in values if any(x.is_meta for x in tensors_in(values[key]))]:
+        raise ShardingError(
+            f"{together.some_of(names)} is on meta. To load a model that was built there, use "
+            'hd.materialize(model, lambda model: hd.load_checkpoint(path, {"model": model}))'
+        )
+
+
+@contextlib.contextmanager
+def _first_failure() -> Iterator[None]:
+    """Unwrap torch's report of every rank's error, which `except Exception` would miss."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as report:
+        raise next(iter(report.failures.values()))[0] from report
+
+
+# Saving
+
+
+def _finish_earlier_save() -> None:
+    if future := comm.this_rank().pop(_UNFINISHED, None):
+        future.result()
+
+
+def _on_cpu(x: Tensor) -> Tensor:
+    if not isinstance(x, Held):
+        return x.detach().to("cpu", copy=True)
+    source = checkpointable.finished(x)
+    return holder.new(source._local.to("cpu", copy=True), source._spec)
+
+
+def _own_group() -> Any:
+    """A save in the background must not share a process group with training."""
+    if not dist.is_initialized():
+        return None
+    made = comm.this_rank()
+    if made.get("checkpoint group", (None,))[0] is not dist.group.WORLD:
+        made["checkpoint group"] = dist.group.WORLD, dist.new_group(backend="gloo")
+    return made["checkpoint group"][1]
+
+
+def _write(folder: Path, values: dict[str, Any], group: Any) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    from hyper_dtensor._compat.checkpoints import AtomicWriter
+
+    try:
+        dcp.save(values, storage_writer=AtomicWriter(folder), process_group=group)
+    except dcp.CheckpointException as report:
+        rank, (error, _) = min(report.failures.items())
+        raise OSError(f"save_checkpoint: rank {rank} can't write {folder}: {error}") from report
+
+
+def _write_simulated(folder: Path, values: dict[str, Any]) -> None:
+    """The steps of `dcp.save`, which needs a process group."""
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    from hyper_dtensor._compat.checkpoints import AtomicWriter
+
+    rank, _ = together.place()
+    planner, writer = DefaultSavePlanner(), AtomicWriter(folder)
+    planner.set_up_planner(values)
+    plans = together.meet("save_checkpoint", planner.create_local_plan())
+    plans, metadata = planner.create_global_plan(plans)
+    written = writer.write_data(writer.prepare_global_plan(plans)[rank], planner).wait()
+    results = together.meet("save_checkpoint", written)
+    with together.failing_together("save_checkpoint"):
+        if rank == 0:
+            writer.finish(metadata, results)
+
+
+# Checks before a load
+
+
+def _checked_metadata(folder: Path) -> Any:
+    """Each rank checks the lengths of some of the files."""
+    from hyper_dtensor._compat import checkpoints
+
+    file = folder / checkpoints.METADATA
+    if not file.is_file():
+        raise FileNotFoundError(f"{folder} holds no finished checkpoint: there is no {file}")
+    try:
+        metadata = checkpoints.Reader(folder).read_metadata()
+        sizes = checkpoints.file_sizes(metadata)
+    except Exception as error:
+        raise ShardingError(f"{file} is damaged: {error}") from error
+    rank, count = together.place()
+    for name, size in sorted(sizes.items())[rank::count]:
+        if not (file := folder / name).is_file():
+            raise ShardingError(f"{file} is missing. Every rank must see the whole folder.")
+        if (found := file.stat().st_size) < size:
+            raise ShardingError(f"{file} is truncated: it has {found} of {size} bytes")
+    return metadata
+
+
+def _by_entry(metadata: Any) -> dict[str, dict[tuple[Any, ...], Any]]:
+    found: dict[str, dict[tuple[Any, ...], Any]] = {}
+    for name, facts in metadata.state_dict_metadata.items():
+        key, *path = (metadata.planner_data or {}).get(name, [name])
+        found.setdefault(key, {})[tuple(path)] = facts
+    return found
+
+
+def _is_empty(key: str, state: Mapping[str, Any]) -> bool:
+    return isinstance(value := states.to_save(key, state), Mapping) and not value
+
+
+def _check_fit(folder: Path, metadata: Any, values: dict[str, Any]) -> None:
+    from hyper_dtensor._compat.checkpoints import flatten_state_dict
+
+    wanted, _ = flatten_state_dict(values)
+    saved, paths = metadata.state_dict_metadata, metadata.planner_data or {}
+    if missing := [name for name in wanted if name not in saved]:
+        raise ShardingError(f"{folder} has no {together.some_of(missing)}")
+    if extra := [name for name, path in paths.items() if path[0] in values and name not in wanted]:
+        raise ShardingError(f"{folder} has {together.some_of(extra)}, which the state lacks")
+    for name, x in wanted.items():
+        shape = getattr(saved[name], "size", None)
+        if shape != (x.shape if torch.is_tensor(x) else None):
+            there, here = (
+                "no tensor" if size is None else f"of shape {list(size)}"
+                for size in (shape, x.shape if torch.is_tensor(x) else None)
+            )
+            raise ShardingError(f'"{name}" is {there} in {folder}, but {here} here')
+        if shape is not None and sum(math.prod(c.sizes) for c in saved[name].chunks) < x.numel():
+            raise ShardingError(f'{folder} has only a part of "{name}": not every rank saved it')
