@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_dtensor._compat import groups
+from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.comm.failure import different_calls
 from hyper_dtensor.comm.group import Group
 from hyper_dtensor.comm.processes import SCRATCH, process_world
@@ -57,7 +57,7 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
             "device_mesh: expected a DeviceMesh, such as init_mesh() returns, "
             f"not {type(device_mesh).__name__}"
         )
-    world = current_world()
+    world, device_mesh = current_world(), compiler.real_object(device_mesh)
     mesh = world.meshes.get(device_mesh)
     if mesh is None:
         mesh = world.meshes.setdefault(device_mesh, _new_mesh(world, device_mesh))
