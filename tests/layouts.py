@@ -1,10 +1,15 @@
-"""Random meshes and placements for property tests."""
+"""Meshes, placements and specs for property tests."""
 
 import itertools
+import math
 
 import torch
+from hypothesis import HealthCheck, settings
 
 from hyper_dtensor import Partial, Replicate, Shard
+from hyper_dtensor.layout.mesh import Mesh
+from hyper_dtensor.layout.named import resolve
+from hyper_dtensor.layout.spec import Spec, dense_strides
 
 MESHES = [
     {"a": 2},
@@ -18,6 +23,35 @@ MESHES = [
     {"a": 2, "b": 1, "c": 2},
     {"a": 2, "b": 2, "c": 2},
 ]
+
+
+def quickly(count):
+    """Settings for a property test that tries the same `count` examples in every run."""
+    checks = list(HealthCheck)
+    return settings(
+        max_examples=count, derandomize=True, deadline=None, suppress_health_check=checks
+    )
+
+
+def described(mesh_shape, shape, placements):
+    """A spec on a mesh that has the axes a, b, c and no ranks behind it."""
+    names, ranks = tuple("abc"[: len(mesh_shape)]), tuple(range(math.prod(mesh_shape)))
+    mesh = Mesh(tuple(mesh_shape), names, ranks, (0,) * len(names))
+    return Spec(mesh, *resolve(mesh, placements, shape), dense_strides(shape), torch.float32)
+
+
+def held(dims, coordinate):
+    """The row-major numbers of the elements that a rank holds, or of all for None."""
+    factors = [f for dim in dims for f in dim]
+    spans = [f.span(coordinate) if coordinate else range(f.size) for f in factors]
+    sizes, lengths = [f.size for f in factors], iter(map(len, spans))
+    found = torch.arange(math.prod(sizes)).view(sizes)[tuple(slice(s.start, s.stop) for s in spans)]
+    return found.reshape([math.prod(next(lengths) for _ in dim) for dim in dims])
+
+
+def random_spec(rng):
+    mesh_shape, shape = list(rng.choice(MESHES).values()), random_shape(rng)
+    return described(mesh_shape, shape, random_placements(rng, shape, mesh_shape))
 
 
 def random_shape(rng):

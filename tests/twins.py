@@ -10,6 +10,7 @@ On one device `put` and its kin give plain tensors. A yielded tensor is compared
 shape, dtype, strides and autograd's view of it. The fuzzer prints its findings in this form.
 """
 
+import contextlib
 import contextvars
 import functools
 import math
@@ -27,6 +28,15 @@ _mesh = contextvars.ContextVar("mesh", default=None)
 def current_mesh():
     """None on one device."""
     return _mesh.get()
+
+
+@contextlib.contextmanager
+def within(mesh):
+    token = _mesh.set(mesh)
+    try:
+        yield
+    finally:
+        _mesh.reset(token)
 
 
 def numbers(*shape, dtype=torch.float32, seed=0, odd=False):
@@ -100,7 +110,7 @@ def _observe(value):
 
 
 def _observations(program):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     running = program()
     for value in running:
         for leaf in tree_leaves(value):
@@ -110,18 +120,17 @@ def _observations(program):
 
 def record(program):
     """What `program` yields on one device."""
-    return list(_observations(program))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return list(_observations(program))
 
 
 def compare(program, expected, mesh, runs=2):
     """The second run finds its plans in the cache."""
-    token = _mesh.set(mesh)
-    try:
+    with within(mesh):
         for run in range(runs):
             for (line, *want), (_, *got) in zip(expected, _observations(program), strict=True):
                 _assert_same(got, want, f"line {line}, run {run}")
-    finally:
-        _mesh.reset(token)
 
 
 def _assert_same(got, want, where):

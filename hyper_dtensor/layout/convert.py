@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyper_dtensor.errors import ShardingError
-from hyper_dtensor.layout.dim import Bounds, Dim, Factor, factor, product, size_of, subdivide
+from hyper_dtensor.layout.dim import (
+    Bounds,
+    Dim,
+    Factor,
+    factor,
+    product,
+    size_of,
+    subdivide,
+    without_inner_ones,
+)
 from hyper_dtensor.layout.placement import Partial, Placement, Replicate, Shard, as_placement
 from hyper_dtensor.layout.spec import Partials, Spec
 
@@ -124,13 +133,13 @@ def _ragged(edges: Bounds, count: int, p: Shard, unit: int) -> Bounds:
 
 
 def placements_of(spec: Spec) -> tuple[Placement, ...]:
-    """Placements from which `dims_of` gives exactly the spec's dims."""
+    """Placements from which `dims_of` gives every rank the same elements as the spec."""
     found: list[Placement] = [Replicate()] * len(spec.mesh.shape)
     for axis, op in spec.partial:
         found[axis] = Partial(op)
     for d, dim in enumerate(spec.dims):
         blocks = 1
-        for f in dim:
+        for f in without_inner_ones(dim):
             unit = size_of(dim) // (blocks * f.size) if f.size else 1
             for position, axis in enumerate(f.axes):
                 order = 0 if list(f.axes) == sorted(f.axes) else position

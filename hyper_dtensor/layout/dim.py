@@ -46,6 +46,14 @@ class Factor(NamedTuple):
 
     def span(self, coordinate: Coordinate) -> range:
         """The positions that the rank at `coordinate` holds."""
+        return range(*self.ends(coordinate))
+
+    def length(self, coordinate: Coordinate) -> int:
+        """`len(span)`, but a symbolic size stays symbolic."""
+        start, stop = self.ends(coordinate)
+        return stop - start
+
+    def ends(self, coordinate: Coordinate) -> tuple[int, int]:
         start, size, chunk = 0, self.size, 0
         for axis, count in zip(self.axes, self.counts, strict=True):
             i = coordinate[axis]
@@ -56,8 +64,8 @@ class Factor(NamedTuple):
                 chunk * count + i,
             )
         if self.bounds is None:
-            return range(start, start + size)
-        return range(self.bounds[chunk], self.bounds[chunk + 1])
+            return start, start + size
+        return self.bounds[chunk], self.bounds[chunk + 1]
 
     def with_edges(self, edges: Iterable[int]) -> Factor:
         return factor(tuple(edges), self.axes, self.counts)
@@ -105,14 +113,14 @@ def axes_of(dim: Dim) -> tuple[int, ...]:
 
 
 def local_size(dim: Dim, coordinate: Coordinate) -> int:
-    return math.prod(len(f.span(coordinate)) if f.axes else f.size for f in dim)
+    return math.prod(f.length(coordinate) if f.axes else f.size for f in dim)
 
 
 def local_start(dim: Dim, coordinate: Coordinate) -> int:
     """The first global position that the rank at `coordinate` holds."""
     start = 0
     for f in dim:
-        start = start * f.size + f.span(coordinate).start
+        start = start * f.size + f.ends(coordinate)[0]
     return start
 
 
@@ -146,6 +154,22 @@ def _join(outer: Factor, inner: Factor) -> Factor | None:
         starts = (i * inner.size + edge for i in range(outer.size) for edge in inner.bounds[:-1])
         return factor((*starts, size), axes, counts)
     return None
+
+
+def without_inner_ones(dim: Dim) -> Dim:
+    """The same positions on every rank, with each factor of size 1 joined to the next."""
+    found = [dim[-1]]
+    for f in reversed(dim[:-1]):
+        if f.size > 1:
+            found.append(f)
+        else:
+            inner = found.pop()
+            chunks = itertools.pairwise(f.edges)
+            starts = (e if b > a else a * inner.size for a, b in chunks for e in inner.edges[:-1])
+            found.append(
+                factor((*starts, inner.size), f.axes + inner.axes, f.counts + inner.counts)
+            )
+    return tuple(reversed(found))
 
 
 def coarsened(dim: Dim, keep: Collection[int]) -> Dim | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.dim import Dim, Factor, axes_of, local_size, size_of, whole
 from hyper_dtensor.layout.mesh import Mesh
 
@@ -40,11 +41,14 @@ class Spec:
     ) -> Spec:
         key = (mesh, dims, partial, strides, dtype)
         with _lock:
-            self = _interned.get(key)
+            try:
+                self = _interned.get(key)
+            except TypeError:  # torch.compile's symbolic sizes
+                self = _interned.get(key := symbolic.hashable(key))
             if self is None:
                 self = _interned[key] = super().__new__(cls)
                 self.mesh, self.dims, self.partial, self.strides, self.dtype = key
-                self.shape = tuple(map(size_of, dims))
+                self.shape = tuple(map(size_of, self.dims))
         return self
 
     @classmethod

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from hyper_dtensor.layout.dim import Dim, axes_of, coarsened, whole, without_single_ranks
+from hyper_dtensor.layout.dim import Dim, axes_of, coarsened, nested, whole, without_single_ranks
 from hyper_dtensor.layout.spec import Spec
 
 LATENCY_BYTES = 16 * 1024  # what starting a collective costs, in bytes that could have moved
@@ -41,17 +41,17 @@ class Step(NamedTuple):
         return max(self.src.largest_nbytes, self.dst.largest_nbytes)
 
     @property
-    def cost(self) -> float:
+    def cost(self) -> int:
         """The bytes that a rank receives, plus latency."""
         if not self.communicates:
             return 0
         ranks = self.src.mesh.count(self.axes)
         rounds = {"all_reduce": 2, "reduce_scatter": ranks}.get(self.kind, 1)
-        return LATENCY_BYTES + rounds * self.dst.largest_nbytes * (ranks - 1) / ranks
+        return LATENCY_BYTES + rounds * self.dst.largest_nbytes * (ranks - 1) // ranks
 
 
-def cost(src: Spec, dst: Spec) -> float:
-    return sum(step.cost for step in route(src, dst)) if src is not dst else 0
+def cost(src: Spec, dst: Spec) -> int:
+    return _total(route(src, dst)) if src is not dst else 0
 
 
 @functools.lru_cache(4096)
@@ -82,32 +82,72 @@ def _compact(spec: Spec, dims: Collection[int]) -> Spec:
 
 
 def _steps(src: Spec, dst: Spec) -> tuple[Step, ...]:
-    steps: list[Step] = []
-
-    def go(kind: str, target: Spec, axes: Collection[int] = ()) -> Spec:
-        start = steps[-1].dst if steps else src
-        if target is not start:
-            steps.append(Step(kind, start, target, tuple(sorted(axes))))
-        return target
-
     kept = tuple(entry for entry in src.partial if entry in dst.partial)
     pending = {axis for axis, op in src.partial if (axis, op) not in kept}
-    now = src
-    if pending:
-        unused = set(src.mesh.axes) - src.sharded_axes
-        finer = src.placed(_refined(a, b, unused) for a, b in zip(src.dims, dst.dims, strict=True))
-        scattered = pending & finer.sharded_axes
-        rest = tuple(entry for entry in src.partial if entry[0] not in scattered)
-        go("reduce_scatter" if scattered else "slice", src.placed(finer.dims, rest), scattered)
-        now = go("all_reduce", src.placed(finer.dims, kept), pending - scattered)
-    # A shard becomes a term where it lies, with the identity all around it.
-    others = set(src.mesh.axes) - dict(dst.partial).keys()
-    if tuple(coarsened(dim, others) for dim in now.dims) != dst.dims:
-        moving = now.sharded_axes.difference(*map(_staying, now.dims, dst.dims))
-        kind = "all_to_all" if moving & dst.sharded_axes else "all_gather" if moving else "slice"
-        go(kind, src.placed(dst.dims, kept), moving)
-    go("spread", dst)
-    return tuple(steps)
+    if not pending:
+        return min(_moves(src, dst), key=_total)
+    unused = set(src.mesh.axes) - src.sharded_axes
+    dims = [_refined(a, b, unused) for a, b in zip(src.dims, dst.dims, strict=True)]
+    ways = [_reduce(src, dims, pending, dst)]
+    idle = (dst.sharded_axes | pending) - src.placed(dims).sharded_axes
+    if idle and dst.sharded_axes and sum(step.communicates for step in ways[0]) > 1:
+        # The shards move again anyway, so reduce smaller ones, split wherever there is room.
+        d = max(range(src.ndim), key=lambda d: dims[d][-1].largest)
+        for axis in sorted(idle):
+            dims[d] = nested(dims[d], axis, src.mesh.shape[axis])
+        ways.append(_reduce(src, dims, pending, dst))
+    return min(ways, key=_total)
+
+
+def _total(steps: Iterable[Step]) -> int:
+    return sum(step.cost for step in steps)
+
+
+def _path(src: Spec, *stops: tuple[str, Spec, Collection[int]]) -> tuple[Step, ...]:
+    """The steps through `stops`, without those that change nothing."""
+    starts = (src, *(spec for _, spec, _ in stops))
+    return tuple(
+        Step(kind, start, spec, tuple(sorted(axes)))
+        for start, (kind, spec, axes) in zip(starts, stops, strict=False)
+        if spec is not start
+    )
+
+
+def _reduce(src: Spec, dims: list[Dim], pending: set[int], dst: Spec) -> tuple[Step, ...]:
+    """Finish the `pending` reductions into `dims`, which split `src` further, and go on to `dst`."""
+    scattered = pending & src.placed(dims).sharded_axes
+    terms = src.placed(dims, tuple(entry for entry in src.partial if entry[0] not in scattered))
+    total = src.placed(dims, tuple(entry for entry in src.partial if entry[0] not in pending))
+    first = "reduce_scatter" if scattered else "slice"
+    steps = _path(src, (first, terms, scattered), ("all_reduce", total, pending - scattered))
+    return steps + min(_moves(total, dst), key=_total)
+
+
+def _move(src: Spec, dims: Iterable[Dim]) -> tuple[str, Spec, Collection[int]]:
+    dst = src.placed(dims, src.partial)
+    moving = src.sharded_axes.difference(*map(_staying, src.dims, dst.dims))
+    kind = "all_to_all" if moving & dst.sharded_axes else "all_gather" if moving else "slice"
+    return kind, dst, moving
+
+
+def _moves(src: Spec, dst: Spec) -> Iterator[tuple[Step, ...]]:
+    """Ways to `dst` with no reduction. A shard can become a term, with the identity around it."""
+    becoming = src.sharded_axes & dict(dst.partial).keys()
+    if becoming:
+        others = set(src.mesh.axes) - becoming
+        coarse = [found for dim in src.dims if (found := coarsened(dim, others))]
+        if len(coarse) == src.ndim:
+            partial = (e for e in dst.partial if e[0] in becoming or e in src.partial)
+            unused = others - src.sharded_axes
+            terms = src.placed(map(_refined, coarse, dst.dims, [unused] * src.ndim), tuple(partial))
+            if terms.largest_nbytes <= dst.largest_nbytes:
+                yield _path(src, ("spread", terms, ()), _move(terms, dst.dims), ("spread", dst, ()))
+        dims = list(dst.dims)
+        for d, dim in enumerate(src.dims):
+            for axis in filter(becoming.__contains__, axes_of(dim)):
+                dims[d] = nested(dims[d], axis, src.mesh.shape[axis])
+        yield _path(src, _move(src, dims), ("spread", dst, ()))
+    yield _path(src, _move(src, dst.dims), ("spread", dst, ()))
 
 
 def _refined(dim: Dim, goal: Dim, unused: set[int]) -> Dim:

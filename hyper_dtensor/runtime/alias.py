@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
@@ -237,7 +238,7 @@ def remember(x: Held, total: Tensor) -> None:
     if covers_root and spec.is_dense and cell.spec.is_dense:
         cell.total = total
     if cell.total is None and len(state.sums) < _MAX_SUMS:
-        state.sums[spec, int(x.storage_offset())] = total
+        state.sums[spec, symbolic.offset_of(x)] = total
     _regate(cell)
 
 
@@ -252,7 +253,7 @@ def reduced(x: Held) -> Held:
         with _compat.below_autograd():
             total = total.as_strided(local.shape, local.stride(), offset)
     else:
-        total = _state(cell).sums.get((spec, int(x.storage_offset())))
+        total = _state(cell).sums.get((spec, symbolic.offset_of(x)))
     return x if total is None else holder.new(total, spec.reduced)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import comm
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import same_strides, storage_length
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
@@ -55,7 +56,7 @@ def _disturbs(target: Held, x: Held) -> bool:
 
 def _extent(x: Held) -> tuple[int, int]:
     """The bytes of one device's storage that `x` spans."""
-    start = int(x.storage_offset())
+    start = symbolic.offset_of(x)
     length = storage_length(x.shape, x.stride())
     return start * x.dtype.itemsize, (start + length) * x.dtype.itemsize
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
@@ -67,7 +68,7 @@ def on_mesh(x: Tensor, mesh: Mesh, cause: Cause) -> Held:
         return holder.held_on(mesh, x)
     spec = x._spec
     if (axes := spec.mesh.axes_within(mesh)) is not None:
-        return holder.view(x, x._local, spec.lifted(mesh, axes), int(x.storage_offset()))
+        return holder.view(x, x._local, spec.lifted(mesh, axes), symbolic.offset_of(x))
     return holder.held_on(mesh, moved(x, spec.gathered(), cause)._local)
 
 

@@ -17,7 +17,7 @@ from hyper_dtensor import _compat, comm
 from hyper_dtensor._compat import Op
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.rules.schema import Schema
-from hyper_dtensor.runtime import counter, holder
+from hyper_dtensor.runtime import counter, graph_ops, holder
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 
@@ -59,7 +59,7 @@ def _fill(schema: Schema, named: dict[str, Any]) -> Tensor:
             trial = torch.empty(1, dtype=x.dtype, device="cpu")
             schema.op(trial, *args, generator=torch.Generator())  # checks the arguments
             x.copy_(counter.draw(schema.packet, x, args, kwargs["generator"]))
-        elif x.numel() > PIECE and _can_stream(x) and _streams(schema.op, x.dtype, *args):
+        elif _can_stream(x) and _streams(schema.op, x.dtype, *args):
             d = next(d for d in x._spec.order if x.shape[d] > 1)
             for start, stop in _pieces(x.shape[d], x.numel() // x.shape[d]):
                 part = x.narrow(d, start, stop - start)
@@ -75,6 +75,8 @@ def _whole_like(x: Tensor) -> Tensor:
 
 
 def _can_stream(x: Held) -> bool:
+    if _compat.is_tracing() or x.numel() <= PIECE:
+        return False
     outermost = next(d for d in x._spec.order if x.shape[d] > 1)
     return x.device.type == "cpu" and x.is_contiguous() and len(x._spec.dims[outermost]) == 1
 
@@ -130,6 +132,8 @@ def _agreed(mesh: Mesh, generator: torch.Generator | None, device: torch.device)
     States are compared through the store. On an accelerator that would stall the host, so there it
     is skipped while the generator has moved only by sharded draws.
     """
+    if len(mesh.ranks) > 1:
+        graph_ops.check_generators(mesh)  # only while a graph is being traced
     if len(mesh.ranks) == 1 or not _has_readable_state(device):
         yield
         return

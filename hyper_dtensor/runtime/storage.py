@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import dense_strides
-from hyper_dtensor.rules.schema import Schema, overloads
-from hyper_dtensor.runtime import alias, buffers, guards, holder, moves, watch
+from hyper_dtensor.rules.schema import Schema, twin
+from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.strided import as_strided, base_of, storage_bytes
@@ -27,11 +27,10 @@ def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:
 
 def _view_in_place(schema: Schema, named: dict[str, Any]) -> Any:
     """`t_`, `squeeze_` and the like: become the view."""
-    x, name = named["self"], schema.packet.removesuffix("_")
-    views = overloads(schema.name.replace(schema.packet, name)) or overloads(name)
-    if not views:
+    x, view = named["self"], twin(schema.packet.removesuffix("_"), schema)
+    if view is None:
         raise ShardingError(f"{schema.name} is not supported on a sharded tensor")
-    holder.rebind(x, views[0](*named.values()))
+    holder.rebind(x, view(*named.values()))
     return x
 
 
@@ -128,6 +127,3 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "is_pinned": functools.partial(_on_shard, torch.ops.aten.is_pinned.default),
     "record_stream": functools.partial(_on_shard, torch.ops.aten.record_stream.default),
 }
-
-
-guard_index_tensors = guards.install

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides, storage_length
 from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
@@ -31,7 +32,7 @@ def storage_bytes(base: Held) -> int:
 
 
 def as_strided(x: Held, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Held:
-    start = int(x.storage_offset())
+    start = symbolic.offset_of(x)
     offset = start if offset is None else offset
     torch.empty(0, device="meta").as_strided(size, stride, offset)  # checks signs and lengths
     if (tuple(size), offset) == (x.shape, start) and same_strides(size, stride, x.stride()):

@@ -27,6 +27,7 @@ from hyper_dtensor.runtime import (
     moves,
     native,
     pickling,
+    traceable,
     watch,
 )
 from hyper_dtensor.runtime.dispatch import dispatch
@@ -54,7 +55,7 @@ def _needing_memory(name: str) -> Any:
     return refuse
 
 
-class ShardedTensor(Held):
+class ShardedTensor(traceable.Traceable):
     """A tensor that is spread over a device mesh and acts as it would on one device.
 
     Make one with `distribute_tensor`, a factory such as `hd.zeros`, or `from_local`.
@@ -85,6 +86,7 @@ class ShardedTensor(Held):
         return layout_of(self._spec)
 
     @staticmethod
+    @traceable.from_local
     def from_local(
         local: Tensor,
         mesh: DeviceMesh,
@@ -251,3 +253,4 @@ class ShardedTensor(Held):
 
 Held.concrete = ShardedTensor
 _compat.allow_foreach(ShardedTensor)
+traceable.keep_dynamo_out(ShardedTensor)

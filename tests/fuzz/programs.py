@@ -45,9 +45,9 @@ def double_shard(x):
 
 def peek(x):
     """What one rank may do alone."""
-    if isinstance(x, hd.ShardedTensor) and twins.current_mesh().get_rank() == 1:
-        if "outdated" not in repr(x):
-            x.detach().to_local().sum()
+    is_mine = isinstance(x, hd.ShardedTensor) and twins.current_mesh().get_rank() == 1
+    if is_mine and "outdated" not in repr(x):
+        x.detach().to_local().sum()
 
 
 NAMES = {
@@ -74,6 +74,14 @@ class Program(NamedTuple):
     def check(self, ranks=hd.simulate):
         twins.check(self.function(), ranks, **self.axes)
 
+    def runs(self):
+        """Whether one device gets through it."""
+        try:
+            twins.record(self.function())
+        except FAILURES:
+            return False
+        return True
+
     def function(self):
         scope = dict(NAMES)
         exec(self.source, scope)
@@ -99,7 +107,9 @@ def write(rng, meshes=MESHES):
     names = list(writer.live)
     rng.shuffle(names)
     endings = [f"yield {n}, {n}.grad" if writer.has_gradients else f"yield {n}" for n in names]
-    return Program(writer.axes, writer.lines + endings)
+    program = Program(writer.axes, writer.lines + endings)
+    # The writer's own looks at a view refresh its `grad_fn`, on which torch's checks can depend.
+    return program if program.runs() else write(rng, meshes)
 
 
 def shrunk(program):
@@ -107,11 +117,8 @@ def shrunk(program):
     for i in reversed(range(len(program.lines))):
         shorter = program._replace(lines=program.lines[:i] + program.lines[i + 1 :])
         try:
-            twins.record(shorter.function())
-        except FAILURES:
-            continue
-        try:
-            shorter.check()
+            if shorter.runs():
+                shorter.check()
         except FAILURES:
             program = shorter
     return program
@@ -135,7 +142,7 @@ class Writer:
 
     def replay(self):
         self.scope = dict(NAMES)
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         for code in self.done:
             exec(code, self.scope)
 

@@ -175,7 +175,7 @@ METADATA = _lines("""
 
 BACKWARD = _lines("""
     ({x} * {same}).sum().backward(retain_graph=True)
-    {x}.backward({same}.detach(), retain_graph=True)
+    {x}.backward({same}.detach().clone(), retain_graph=True)
     with hd.accumulating(): {x}.sum().backward(retain_graph=True)
     {new} = torch.autograd.grad({x}, {leaf}, {same}, create_graph=True)[0].contiguous().clone()
     {new} = {leaf}.grad.clone()

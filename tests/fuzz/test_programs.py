@@ -6,8 +6,9 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import Phase, given, seed, settings
 
+from layouts import quickly
 from programs import FAILURES, programs, shrunk
 
 BATCH = 250
@@ -17,13 +18,7 @@ SEED = int(os.environ.get("FUZZ_SEED", 0))
 
 def run(count, batch, strategy, **options):
     @seed(f"{SEED} {batch}")
-    @settings(
-        max_examples=count,
-        phases=[Phase.generate],
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(quickly(count), phases=[Phase.generate])
     @given(strategy)
     def search(program):
         try:

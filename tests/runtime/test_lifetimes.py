@@ -1,4 +1,4 @@
-"""Memory is freed by reference counting alone: a cycle would hold it until some later collection."""
+"""Memory is freed by reference counting alone: a cycle would hold it until a collection."""
 
 import copy
 import gc

@@ -148,7 +148,14 @@ def _cut(
 
 @rule("slice.Tensor")
 def slice_(call: Call) -> Decision:
-    _ = call.outputs
+    shape, x = call.output.shape, call.first
+    d = call["dim"] % x.ndim
+    # These two cases need no `range`, which would fix a symbolic size.
+    if not axes_of(x.dims[d]):
+        return _view(call, x, [[*x.dims[:d], whole(shape[d]), *x.dims[d + 1 :]]], None)
+    if shape == x.shape and call["step"] == 1:
+        whole_shard = {"start": None, "end": None}
+        return Strategy([x], [call.output.placed(x.dims, x.partial)], lambda _: whole_shard)
     taken = range(call.first.shape[call["dim"]])[call["start"] : call["end"] : call["step"]]
     source, outputs, (bounds,) = _cut(call, [taken])
     return _view(call, source, outputs, lambda _: lambda x, *_: aten.slice.Tensor(x, *bounds))
