@@ -37,8 +37,8 @@
   example: f32[4, 1, 5], f32[4, 2, 2], f32[4, 2, 5], beta=2
 
 - ops: addbmm
-  rule: ~m n, b m k, b k n -> m n
-  sum: b k
+  rule: ~m n, _ m k, _ k n -> m n
+  sum: k
   once: self
   example: f32[5], f32[2, 4, 2], f32[2, 2, 5], beta=2
 

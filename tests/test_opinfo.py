@@ -9,6 +9,7 @@ entry's cases depend only on the seed and its name, so a failure can be repeated
 import datetime
 import functools
 import itertools
+import math
 import os
 import random
 import warnings
@@ -112,23 +113,27 @@ def observe(function, call, inputs, unsigned):
     return {f"{kind} {i}": value for kind in seen for i, value in enumerate(seen[kind])}
 
 
-def assert_same(got, want):
+def peak(tensor):
+    finite = tensor.detach().to(torch.cdouble).abs().nan_to_num(0, 0, 0)
+    return finite.max().item() if finite.numel() else 0
+
+
+def assert_same(got, want, inputs):
+    """Each rank rounds its term of a sum, so the error follows the terms' size, not the sum's."""
+    term = math.prod(min(max(peak(t), 1), 10) for t in inputs[:2])
     assert got.keys() == want.keys()
     for name, value in want.items():
         if not isinstance(value, torch.Tensor | float | complex):
             assert got[name] == value, name
             continue
         found, value = torch.as_tensor(whole(got[name])), torch.as_tensor(value)
-        tolerance = 0
+        rtol = atol = 0
         if value.is_floating_point() or value.is_complex():
-            tolerance = max(torch.finfo(value.dtype).eps ** 0.5 / 2, 1e-6)
-        scale = (
-            value.detach().abs().double().nan_to_num(0, 0, 0).max().item()
-            if tolerance and value.numel()
-            else 0
-        )
+            eps = torch.finfo(value.dtype).eps
+            rtol = max(eps**0.5 / 2, 1e-6)
+            atol = rtol * max(peak(value), 1) + eps * term
         torch.testing.assert_close(
-            found, value, rtol=tolerance, atol=tolerance * max(scale, 1), equal_nan=True,
+            found, value, rtol=rtol, atol=atol, equal_nan=True,
             msg=lambda text, name=name: f"{name}: {text}",
         )  # fmt: skip
         if name.startswith("result") and isinstance(got[name], torch.Tensor) and value.numel():
@@ -199,14 +204,15 @@ def failures_of(name):
         try:
             want = see([copy_of(t) for t in inputs])
         except Exception as error:
-            if form != "misuse":  # not every sample fits every form
+            # Not every sample fits every form. A bad value raises only on the ranks that hold it.
+            if form != "misuse" or not error_of(see, list(map(torch.zeros_like, inputs))):
                 continue
             want = type(error)
 
         def body(mesh, see=see, want=want, inputs=inputs, layouts=layouts):
             placed = list(map(place, inputs, itertools.repeat(mesh), layouts))
             if isinstance(want, dict):
-                assert_same(see(placed), want)
+                assert_same(see(placed), want, inputs)
             else:
                 assert (got := error_of(see, placed)) is want, f"raises {got}, not {want}"
 

@@ -65,7 +65,7 @@ ROWS: list[tuple[tuple[str, ...], str, dict]] = [
     (('dot', 'vdot'), 'k, k -> ()', {'sum': ('k',)}),
     (('addmm',), '~m n, m k, k n -> m n', {'sum': ('k',), 'once': ('self',)}),
     (('baddbmm',), '~b m n, b m k, b k n -> b m n', {'sum': ('k',), 'once': ('self',)}),
-    (('addbmm',), '~m n, b m k, b k n -> m n', {'sum': ('b', 'k'), 'once': ('self',)}),
+    (('addbmm',), '~m n, _ m k, _ k n -> m n', {'sum': ('k',), 'once': ('self',)}),
     (('addmv',), '~m, m k, k -> m', {'sum': ('k',), 'once': ('self',)}),
     (('outer',), 'i, j -> i j', {}),
     (('addr',), '~i j, i, j -> i j', {}),
