@@ -6,6 +6,7 @@ is kept if it helps, so the work grows with the number of axes and not with thei
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -94,14 +95,17 @@ class Problem:
             spec = self.inputs[i]
             return i not in self.written, -spec.numel * spec.dtype.itemsize, spec.largest_nbytes
 
-        found = []
-        for i in sorted(range(len(self.inputs)), key=weight):
-            for label, dim in zip(
-                self.signature.inputs[i] or (), self.inputs[i].dims, strict=False
-            ):
-                if label is not None and axes_of(dim) and label in self.labels:
-                    found.append((label, _in_units(dim, self.signature.sizes[label])))
-        return found
+        found = [
+            (i, (label, _in_units(dim, self.signature.sizes[label])))
+            for i, spec in enumerate(self.inputs)
+            for label, dim in zip(self.signature.inputs[i] or (), spec.dims, strict=False)
+            if label is not None and axes_of(dim) and label in self.labels
+        ]
+        # Only rivals are weighed: under torch.compile, each comparison of sizes is a guard.
+        pairs = itertools.combinations([offer for _, offer in found], 2)
+        if any(a != b and (a[0] == b[0] or {*axes_of(a[1])} & {*axes_of(b[1])}) for a, b in pairs):
+            found.sort(key=lambda item: weight(item[0]))
+        return [offer for _, offer in found]
 
     def _options(self, axis: int) -> list[Label | None]:
         offered = [label for label, dim in self.offers if axis in axes_of(dim)]

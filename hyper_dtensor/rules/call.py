@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, dense_strides, same_strides
 from hyper_dtensor.rules import probe
@@ -133,4 +134,4 @@ class Call:
         if leaf.layout != torch.strided:
             raise UnknownOutputs
         spec = Spec.replicated(self.mesh, leaf.shape, leaf.stride(), leaf.dtype)
-        return Output(spec, int(leaf.storage_offset()))
+        return Output(spec, symbolic.offset_of(leaf))

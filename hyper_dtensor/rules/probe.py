@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.spec import Spec, memory_order
 from hyper_dtensor.rules.schema import Schema, flatten
 
@@ -35,6 +36,10 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
     # Meta tensors have no device, on which the dtypes and shapes of extra results often depend.
     is_fake = len(schema.returned) > 1
     with _compat.no_dispatch_modes():
+        sizes = [*((spec.shape, spec.strides) for spec in specs), *arguments.values()]
+        if mode := symbolic.fake_mode_for(sizes):
+            with mode:
+                return _run(schema, arguments, blanks(device))
         try:
             with _compat.fake_mode() if is_fake else contextlib.nullcontext():
                 return _run(schema, arguments, blanks(device if is_fake else "meta"))
@@ -57,7 +62,7 @@ def check_dtypes(schema: Schema, arguments: Mapping[str, Any], device: str) -> N
 
     def run(on: str) -> list[Any]:
         small = [_miniature(spec, range(spec.ndim), on, fill=0) for spec in specs]
-        return flatten(_run(schema, arguments, small))
+        return flatten(_run(schema, symbolic.example(arguments), small))
 
     with _compat.no_dispatch_modes():
         try:
@@ -80,14 +85,14 @@ def real_orders(
     try:
         with _compat.no_dispatch_modes():
             small = [_miniature(s, dims, device) for s, dims in zip(specs, free, strict=True)]
-            found = flatten(_run(schema, arguments, small))
+            found = flatten(_run(schema, symbolic.example(arguments), small))
     except Exception:  # a misuse, which the call itself will report
         return []
     return [memory_order(t.shape, t.stride()) if isinstance(t, Tensor) else None for t in found]
 
 
 def _miniature(spec: Spec, free: Collection[int], device: str, fill: int = 1) -> Tensor:
-    shape = [min(size, 2) if d in free else size for d, size in enumerate(spec.shape)]
+    shape = [min(n, 2) if d in free else n for d, n in enumerate(symbolic.example(spec.shape))]
     strides, step = [0] * spec.ndim, 1
     for d in sorted(range(spec.ndim), key=lambda d: (spec.strides[d], spec.shape[d])):
         if spec.strides[d]:

@@ -55,9 +55,11 @@ def _joined(dims: Sequence[Dim]) -> Dim | None:
 def slice_backward(call: Call) -> Decision | None:
     grad, out = call.first, call.output
     d = call["dim"] % out.ndim
+    if not grad.is_split(d) or grad.shape == out.shape:
+        return None
     taken = range(out.shape[d])[call["start"] : call["end"] : call["step"]]
     dim, size = grad.dims[d], len(taken)
-    if not grad.is_split(d) or taken.step > 1 or grad.numel == 0 or size_of(dim) != size:
+    if taken.step > 1 or grad.numel == 0 or size_of(dim) != size:
         return None
     if dim[0].bounds is None and taken.start % size == out.shape[d] % size == 0:
         padded = product([Factor(out.shape[d] // size), *dim])  # one block of a fused dim
