@@ -65,6 +65,7 @@ INDEXING = {
     "index_select": (torch.index_select, real(4, 6, 2), -2, ints(0, 6, 5)),
     "index_select 0-d": (torch.index_select, real(4, 2), 0, ints(0, 4)),
     "index": (lambda x, i: x[:, i], real(4, 6, 2), ints(-6, 6, 5, 2)),
+    "index permuted": (lambda x, i: x.permute(1, 2, 0)[:, i.T], real(2, 4, 6), ints(0, 6, 2, 5)),
     "index pair": (lambda x, i, j: x[i, j], real(4, 2, 5), ints(-4, 4, 6, 1), ints(-2, 2, 4)),
     "index apart": (lambda x, i, j: x[:, i, :, j], real(2, 4, 5, 6), ints(0, 4, 4), ints(-6, 0, 1)),
     "index none": (lambda x, i: x[i], real(4, 2), ints(0, 4, 0)),
@@ -175,6 +176,10 @@ ATTENTION = {
 CONVOLUTION = {
     "same": (given(F.conv2d, padding=1), real(2, 4, 7, 6), real(2, 4, 3, 3), real(2)),
     "strided": (F.conv2d, real(4, 2, 9, 4), real(4, 2, 3, 2), None, (2, 1), (2, 0), (2, 1)),
+    "channels last": (
+        lambda x, weight: F.conv2d(x.permute(0, 3, 1, 2), weight, padding=1),
+        *(real(2, 5, 6, 4), real(2, 4, 3, 3)),
+    ),
     "patches": (F.conv2d, data(2, 3, 8, 6), real(4, 3, 2, 2), real(4), 2),
     "skipping": (F.conv1d, real(2, 6, 11), real(2, 6, 1), real(2), 4),
     "long kernel": (F.conv1d, real(1, 2, 8), real(2, 2, 7), real(2), 1, 3),

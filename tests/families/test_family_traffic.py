@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import hyper_dtensor as hd
-from cases import ints, mask, real
+from cases import grouped, ints, mask, real
 from harness import assert_like_one_device
 from hyper_dtensor.runtime import watch
 
@@ -115,6 +115,19 @@ def attention(layout, heads, key_heads, **axes):
 def test_attention_over_batch_and_heads_moves_nothing():
     found = attention(("dp", "tp", None, None), 4, 2, dp=2, tp=2)
     assert_expected_inline(found, """= f64[2@dp, 4@tp, 10, 4]""")
+
+
+def test_only_queries_move_if_a_fused_weight_dealt_them_out_in_blocks():
+    query, key = (real(1, 8, 5, 4), [hd.Shard(1, blocks=2)]), (real(1, 4, 5, 4), [hd.Shard(1)])
+    found = traffic(grouped, query, key, key, tp=2)
+    assert_expected_inline(
+        found.replace("_scaled_dot_product_flash_", ""),
+        """\
+attention_for_cpu: all_to_all f64[1, (2 4@tp), 5, 4] -> f64[1, 8@tp, 5, 4]
+= f64[1, 8@tp, 5, 4]
+attention_for_cpu_backward: all_to_all f64[1, (2 4@tp), 5, 4] -> f64[1, 8@tp, 5, 4]
+attention_for_cpu_backward: all_to_all f64[1, 8@tp, 5, 4] -> f64[1, (2 4@tp), 5, 4]""",
+    )
 
 
 def test_attention_trades_a_split_sequence_for_heads():

@@ -16,14 +16,16 @@ pytestmark = pytest.mark.filterwarnings("error::hyper_dtensor.errors.FallbackWar
 CASES = {f"{f}: {name}": case for f, cases in FAMILIES.items() for name, case in cases.items()}
 
 
-def draw_layout(rng, shape, counts):
-    """Balanced, ceil, ragged or blockwise splits, so that shards can be uneven and empty."""
+def draw_layout(rng, x, counts):
+    """Balanced, ceil, ragged or blockwise splits, with uneven and empty shards, or pending sums."""
+    shape = x.shape
     dims = [rng.choice([None, *range(len(shape)), *range(len(shape))]) for _ in counts]
     placements = []
     for d, count in zip(dims, counts, strict=True):
         kind = rng.randrange(6) if dims.count(d) == 1 else None
         if d is None:
-            placements.append(hd.Replicate())
+            is_pending = x.is_floating_point() and rng.random() < 0.4
+            placements.append(hd.Partial() if is_pending else hd.Replicate())
         elif kind == 0:
             edges = sorted([0, shape[d], *(rng.randint(0, shape[d]) for _ in range(count - 1))])
             placements.append(hd.Shard(d, sizes=[b - a for a, b in itertools.pairwise(edges)]))
@@ -38,9 +40,7 @@ def check(name, seeds, axes):
     program, *args = CASES[name]
     for seed in seeds:
         rng = random.Random(f"{name} {seed}")
-        layouts = [
-            draw_layout(rng, x.shape, axes.values()) if torch.is_tensor(x) else None for x in args
-        ]
+        layouts = [draw_layout(rng, x, axes.values()) if torch.is_tensor(x) else None for x in args]
         inputs = [(x, layout) if layout else x for x, layout in zip(args, layouts, strict=True)]
         try:
             simulate(lambda mesh, i=inputs: assert_like_one_device(program, mesh, *i), **axes)

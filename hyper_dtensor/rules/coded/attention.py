@@ -11,9 +11,7 @@ import itertools
 import math
 from typing import Any
 
-from torch import Tensor
-
-from hyper_dtensor.layout.dim import Dim, Factor, axes_of, nested, whole
+from hyper_dtensor.layout.dim import Dim, Factor, axes_of, nested, product, whole
 from hyper_dtensor.layout.reshape import regroup
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules import ring
@@ -42,7 +40,8 @@ def attention(call: Call) -> Decision | None:
     if in_ring := _ring(call, batch + heads):
         (batch, heads), sequences = query.dims[:SEQUENCE], in_ring
     copies, key_heads = _key_heads(heads, query.shape[1], key.shape[1])
-    if copies == 1 and not query.is_split(SEQUENCE) and not key.is_split(SEQUENCE):
+    stays = (batch, heads) == query.dims[:SEQUENCE] and not in_ring and not key.is_split(SEQUENCE)
+    if copies == 1 and stays:
         return None
     layouts = {"query": (batch, heads, sequences[0])}
     layouts["key"] = layouts["value"] = (batch, key_heads, sequences[1])
@@ -62,7 +61,10 @@ def attention(call: Call) -> Decision | None:
             results = list(schema.run(named))
         # Forward, the first result lies like the query. Backward, three lie like the inputs.
         for i in range(3 if is_backward else 1):
-            results[i] = _back(results[i], homes[i], copies if i else 1)
+            x, home = results[i], homes[i]
+            if home.is_split(SEQUENCE) or (is_backward and i == 0):
+                x = moved(x, spec_of(x).placed([*home.dims[:3], whole(x.shape[3])]))
+            results[i] = x.unflatten(1, (-1, copies)).sum(2) if i and copies > 1 else x
         return tuple(results)
 
     return Composite(run)
@@ -71,6 +73,9 @@ def attention(call: Call) -> Decision | None:
 def _spread(query: Spec, key: Spec) -> tuple[Dim, Dim]:
     """The query's batch and heads, split further by the axes that split a sequence."""
     batch, heads = query.dims[:SEQUENCE]
+    if len(heads) > len(key.dims[1]) and axes_of(heads) == axes_of(key.dims[1]):
+        # A fused weight deals the query heads out in blocks. Each group goes to its key head.
+        heads = product([*key.dims[1], Factor(query.shape[1] // key.shape[1])])
     for axis in axes_of(query.dims[SEQUENCE]) + axes_of(key.dims[SEQUENCE]):
         if axis not in axes_of(batch + heads):
             count = query.mesh.shape[axis]
@@ -104,9 +109,3 @@ def _key_heads(heads: Dim, queries: int, keys: int) -> tuple[int, Dim]:
         if found and not axes_of(found[1]):
             return copies, found[0]
     return group, heads
-
-
-def _back(x: Tensor | None, home: Spec, copies: int) -> Tensor | None:
-    if x is not None and home.is_split(SEQUENCE):
-        x = moved(x, spec_of(x).placed([*home.dims[:3], whole(x.shape[3])]))
-    return x if x is None or copies == 1 else x.unflatten(1, (-1, copies)).sum(2)

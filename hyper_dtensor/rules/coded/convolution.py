@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +14,19 @@ from hyper_dtensor.rules.decision import Composite, Decision
 from hyper_dtensor.rules.registry import rule
 from hyper_dtensor.rules.tiles import Slide, per_dim, tiled_dims, tilings
 
+_MAX_PROBED = 1 << 25  # elements of a sample, of which a plan convolves two to learn the strides
+
 
 @rule("convolution", "convolution_backward")
 def convolution(call: Call) -> Decision | None:
     is_forward = call.schema.packet == "convolution"
     _ = call.outputs
+    is_permuted = any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands)
+    if is_forward and is_permuted and math.prod(call["input"].shape[1:]) <= _MAX_PROBED:
+        call.correct_strides([[0] if o.name == "input" else [] for o in call.operands])
     y = call.output if is_forward else call["grad_output"]
     if dims := tiled_dims(call["input"], y):
         return _by_tiles(call, y, dims)
-    if is_forward and any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands):
-        call.correct_strides([[0] if o.name == "input" else [] for o in call.operands])
     if call["groups"] > 1 or _has_channels_for_all(call):
         return None
     weight = "_ o ..." if call["transposed"] else "o ..."
