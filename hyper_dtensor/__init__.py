@@ -11,9 +11,12 @@ from hyper_dtensor.errors import FallbackWarning, ShardingError
 from hyper_dtensor.layout.named import Layout
 from hyper_dtensor.layout.placement import Partial, Placement, Replicate, Shard
 from hyper_dtensor.nn import plans
+from hyper_dtensor.nn.checkpoint import load_checkpoint, save_checkpoint
 from hyper_dtensor.nn.data import global_batch
+from hyper_dtensor.nn.dtensor import from_dtensor, to_dtensor
 from hyper_dtensor.nn.meta import materialize
 from hyper_dtensor.nn.shard import shard_module
+from hyper_dtensor.nn.weights import load_safetensors, save_safetensors
 from hyper_dtensor.runtime.counter import shard_random
 from hyper_dtensor.runtime.create import distribute_tensor, empty, full, ones, rand, randn, zeros
 from hyper_dtensor.runtime.dispatch import replay_stats
@@ -46,11 +49,14 @@ __all__ = [
     "dry_run",
     "empty",
     "explain",
+    "from_dtensor",
     "full",
     "global_batch",
     "infer",
     "init_device_mesh",
     "init_mesh",
+    "load_checkpoint",
+    "load_safetensors",
     "local_map",
     "materialize",
     "ones",
@@ -59,10 +65,13 @@ __all__ = [
     "randn",
     "register_rule",
     "replay_stats",
+    "save_checkpoint",
+    "save_safetensors",
     "shard_module",
     "shard_random",
     "simulate",
     "strict",
+    "to_dtensor",
     "zeros",
 ]
 
