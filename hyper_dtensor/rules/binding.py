@@ -38,9 +38,6 @@ def bind(row: Row, call: Call) -> Signature | None:
     if schema.has_tag("nondeterministic_seeded") and "when" not in row.facts:
         return None  # shards would draw other numbers than one device
     results = call.results
-    for name, result in zip(schema.returned, results, strict=True):
-        if name and call.is_tensor(name) and call[name].shape != result.spec.shape:
-            return None  # the op resizes what it writes
     patterns = dict(zip(schema.tensors, row.inputs.spread(len(schema.tensors)) or (), strict=True))
     try:
         inputs = [_uses(patterns[o.name], o.spec, call, o.item is not None) for o in call.operands]

@@ -227,6 +227,13 @@ def test_strides_come_from_the_real_kernel_where_the_meta_kernel_differs():
     check(program, torch.rand(4, 18, 3), layouts=LAYOUTS[:1])
 
 
+def test_addbmm_in_place_resizes():
+    def program(x, total):
+        return total.addbmm_(x, x.mT)
+
+    check(program, torch.randn(4, 18, 3), (torch.ones(()), ()), layouts=LAYOUTS[:1])
+
+
 def test_out_forms():
     def program(x):
         flags, resized = x.new_empty(0, dtype=torch.bool), x.new_empty(0)

@@ -86,3 +86,14 @@ def trilinear(call: Call) -> Decision | None:
                 return None
     summed = {label: "sum" for label in sizes if label not in but("sumdim")}
     return Signature(inputs, (but("sumdim"),), sizes, summed)
+
+
+@rule("addbmm_")
+def addbmm_(call: Call) -> Decision | None:
+    """Unlike other in-place ops, it broadcasts `self` by resizing it."""
+
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        found = torch.addbmm(x, *args, **kwargs)
+        return x.resize_(found.shape).copy_(found)
+
+    return None if call.first.shape == call.output.shape else Composite(run)
