@@ -40,7 +40,7 @@ def _groups(optimizer: Optimizer, key: str, state: Mapping[str, Any]) -> list[di
     names = _parameter_names(state)
     if any(x not in names for group in optimizer.param_groups for x in group["params"]):
         raise ShardingError(
-            f'state: optimizer "{key}" has a parameter that is in none of the modules of the state. '
+            f'state: optimizer "{key}" has a parameter that is in no module of the state. '
             "Add the model, and make the optimizer after shard_module."
         )
     return [{names[x]: x for x in group["params"]} for group in optimizer.param_groups]

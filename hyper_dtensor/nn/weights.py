@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.nn import tensor_files, together
 from hyper_dtensor.nn.meta import materialize
@@ -48,16 +47,8 @@ def load_safetensors(
             for name, source in sources.items():
                 _read(source, tensors[name])
 
-    def initialize_and_load(_: Any) -> None:
-        for owner in unloaded:
-            modules.reset_parameters(owner, [module])
-        load(module)
-
-    loaded = {id(x) for name, x in _named(module).items() if name in sources}
-    own = {m: [*m.parameters(False), *m.buffers(False)] for m in module.modules()}
-    unloaded = [m for m in own if any(x.is_meta and id(x) not in loaded for x in own[m])]
-    if any(x.is_meta for tensors in own.values() for x in tensors):
-        materialize(module, initialize_and_load)
+    if any(x.is_meta for x in (*module.parameters(), *module.buffers())):
+        materialize(module, load)
     else:
         load(module)
     return missing, unexpected
