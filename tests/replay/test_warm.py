@@ -124,6 +124,29 @@ def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_e
     assert hd.simulate(body, dp=2, tp=2) == [["aten.embedding_dense_backward.default"]] * 4
 
 
+def test_bad_arguments_to_warm_ops_raise_what_one_device_raises():
+    # Each pair has one cache key, and differs in a value that only the kernel sees.
+    uses = [
+        (lambda x, n: x.int() ** n, 2, -1),
+        (lambda x, n: x.half().fill_(n), 1.0, 1e30),
+        (lambda x, n: x.index_select(1, torch.tensor([n])), 1, 2**40),
+        (lambda x, n: x.gather(1, torch.full((4, 1), n)), 1, -7),
+        (lambda x, device: x + torch.ones(4, 3, device=device), "cpu", "meta"),
+    ]
+
+    def body(mesh):
+        x = hd.ones(4, 3, device_mesh=mesh, placements=ROWS)
+        for use, good, bad in uses:
+            for _ in range(2):
+                assert use(x, good).tolist() == use(torch.ones(4, 3), good).tolist()
+            with pytest.raises(Exception) as plain:
+                use(torch.ones(4, 3), bad)
+            with pytest.raises(plain.type):
+                use(x, bad)
+
+    hd.simulate(body, x=2)
+
+
 def test_a_warm_write_still_counts_for_autograd():
     def body(mesh):
         for _ in range(3):
