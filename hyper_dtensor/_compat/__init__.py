@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -235,8 +236,23 @@ def get_inherited(key: str) -> Any:
 def set_inherited(key: str, value: Any) -> None:
     if value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(key)
-    else:
-        _C._stash_obj_in_tls(key, value)
+        return
+    if _stash_steals():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _C._stash_obj_in_tls(key, value)
+
+
+@functools.cache
+def _stash_steals() -> bool:
+    """torch 2.11 takes no reference to a stashed object, yet gives one up afterwards."""
+    key, probe = "hyper_dtensor.probe", object()
+    before = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(key, probe)
+    if steals := sys.getrefcount(probe) == before:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    if hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(key)
+    return steals
 
 
 # Building extensions
