@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hyper_dtensor.runtime.reasons import size_text
+
 MAX_DISTINCT = 10_000
 _MAX_PARAMETERS = 10
 _INDENT = " " * 11
@@ -141,15 +143,17 @@ def _entry(group: Counter[Collective]) -> Iterator[str]:
     yield f"\n{size_text(_total(group)):>9}  {title}"
     yield _INDENT + each.reason
     yield from _location(group)
-    if each.operands and each.call != each.op:
+    if each.operands and each.call != each.op and not each.is_explicit:
         yield f"{_INDENT}with {each.operands}"
 
 
 def _purpose(each: Collective) -> str:
+    if each.is_explicit:
+        return each.op + " in backward" * each.is_backward
     if each.is_backward:
         return f"the backward of {each.call}" if each.call else "backward"
     is_same = each.call in ("", each.op.rpartition(":")[2])
-    return each.op if is_same or each.is_explicit else f"{each.op} in {each.call}"
+    return each.op if is_same else f"{each.op} in {each.call}"
 
 
 def _location(group: Counter[Any]) -> Iterator[str]:
@@ -160,11 +164,3 @@ def _location(group: Counter[Any]) -> Iterator[str]:
     file, _, line = each.source.rpartition(":")
     if line.isdigit() and (text := linecache.getline(file, int(line)).strip()):
         yield f"{_INDENT}  {text}"
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.3g} TiB"

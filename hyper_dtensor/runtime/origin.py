@@ -122,7 +122,7 @@ def running_call() -> TorchCall | None:
 
 
 def _place(modules: list[nn.Module], call: TorchCall | None) -> Place:
-    if call is None:
+    if call is None or call.name == "get":  # an attribute, read on behalf of something else
         return Place(user_line(), _name_of(modules))
     sharded = [(name, x) for name, x in call.tensors() if isinstance(x, Held)][:MAX_OPERANDS]
     operands = tuple(Operand(name, x._spec, _parameter_name(x, modules)) for name, x in sharded)

@@ -121,3 +121,11 @@ def name_dims(dims: Sequence[int]) -> str:
 def name_axes(spec: Spec, axes: Sequence[int]) -> str:
     names = ", ".join(f'"{spec.mesh.names[axis]}"' for axis in axes)
     return f"mesh {'axis' if len(axes) == 1 else 'axes'} {names}"
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.3g} TiB"

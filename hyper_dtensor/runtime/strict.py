@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
@@ -12,7 +13,7 @@ from hyper_dtensor._compat import observing
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.named import source_text
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.plan.route import Step
+from hyper_dtensor.plan.route import Step, route
 from hyper_dtensor.runtime import alias, naming, origin, reasons, watch
 from hyper_dtensor.runtime.calls import TorchCall
 from hyper_dtensor.runtime.holder import Held
@@ -20,36 +21,45 @@ from hyper_dtensor.runtime.rehearsal import spec_now
 from hyper_dtensor.runtime.remedy import remedy
 
 _MAX_ROWS = 8
+_DEARER = 8  # a fix that moves this many times the refused bytes is probably not wanted
 
 
 class Strict(watch.Observer):
-    def __init__(self, backward: bool = True) -> None:
-        self.backward = backward
+    def __init__(self, backward: bool = True, max_bytes: int = 0) -> None:
+        self.backward, self.max_bytes = backward, max_bytes
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         return origin.following()
 
     def permit(self, cause: watch.Cause, routes: watch.Routes) -> None:
         is_backward = cause.op == "backward" or _compat.backward_id() >= 0
-        if cause.is_explicit or (is_backward and not self.backward):
+        if cause.is_explicit or (is_backward and not self.backward) or self is not _innermost():
             return
-        if any(step.communicates for _, steps in routes for step in steps):
+        if any(s.communicates and s.nbytes > self.max_bytes for _, steps in routes for s in steps):
             with observing.no_function_modes(), watch.unobserved():
                 raise ShardingError("\n".join(_refusal(cause, routes)))
 
 
-def strict(*, backward: bool = True) -> contextlib.AbstractContextManager[None]:
+def strict(*, backward: bool = True, max_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
     """A context in which an implicit collective raises `ShardingError`, before it starts.
 
     `redistribute` and `full_tensor` are explicit, and so are their gradients. With
     `backward=False`, backward may communicate as it needs, as it must to reduce gradients.
+    Collectives of at most `max_bytes` are allowed too. The innermost context decides.
     """
-    return watch.observing(Strict(backward))
+    if not isinstance(max_bytes, int) or max_bytes < 0:
+        raise ValueError(f"strict: max_bytes must be a number of bytes, not {max_bytes!r}")
+    return watch.observing(Strict(backward, max_bytes))
+
+
+def _innermost() -> Strict | None:
+    return next((each for each in reversed(watch.observers()) if isinstance(each, Strict)), None)
 
 
 def is_strict() -> bool:
-    """Whether backward's collectives are forbidden."""
-    return any(isinstance(each, Strict) and each.backward for each in watch.observers())
+    """Whether backward may not even reduce a scalar."""
+    found = _innermost()
+    return found is not None and found.backward and found.max_bytes < torch.float64.itemsize
 
 
 def _refusal(cause: watch.Cause, routes: watch.Routes) -> Iterator[str]:
@@ -102,15 +112,19 @@ def _name(call: TorchCall, x: Tensor) -> str:
 
 
 def _call_fix(call: TorchCall, steps: list[Step]) -> list[str]:
-    lines = []
+    lines, moved = [], 0
     for x, spec in remedy(call, steps):
         name = _name(call, x)
+        moved += sum(step.nbytes for step in route(spec_now(x), spec) if step.communicates)
         if any(x is target for target in call.written()):
             lines.append(f"Write to a copy: {name} = {_redistribute(name, spec)}")
         else:
             lines.append(f"Use this in place of {name}: {_redistribute(name, spec)}")
         if parameter := origin.parameter_name(x):
             lines.append(f'  or give "{parameter}" that layout in the plan.')
+    if moved > _DEARER * (needed := max(step.nbytes for step in steps)) * len(steps):
+        sizes = f"{reasons.size_text(moved)}, and this collective {reasons.size_text(needed)}"
+        lines.append(f"That moves {sizes}. To allow it, use strict(max_bytes={needed}).")
     return lines
 
 

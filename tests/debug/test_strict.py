@@ -265,6 +265,25 @@ def test_backward_can_be_allowed():
     same_everywhere(hd.simulate(body))
 
 
+def test_small_collectives_can_be_allowed():
+    def body(mesh):
+        logits = placed(mesh, (64, 8), "dp", None)
+        labels = logits.argmax(1)
+        with hd.strict():
+            message = error_of(lambda: F.cross_entropy(logits, labels))
+            with eval(f"hd.{message.rpartition(' ')[2][:-1]}"):
+                F.cross_entropy(logits, labels)
+                assert "sort" in error_of(lambda: logits.sort(0))
+        return message.splitlines()[-1]
+
+    assert_expected_inline(
+        same_everywhere(hd.simulate(body)),
+        """That moves 2.5 KiB, and this collective 8 B. To allow it, use strict(max_bytes=8).""",
+    )
+    with pytest.raises(ValueError, match="max_bytes"):
+        hd.strict(max_bytes=-1)
+
+
 def test_explicit_collectives_and_their_gradients_are_allowed():
     def body(mesh):
         with hd.strict():
