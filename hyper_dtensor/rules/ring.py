@@ -69,16 +69,11 @@ def _visits(
     own, is_causal = chunks(spec_of(named["key"]).dims[SEQUENCE]), named["is_causal"]
     local = named | {name: shard_of(named[name]) for name in tensors if named[name] is not None}
     for step in range(len(own)):
-        wanted = tuple(
-            range(0) if is_causal and i < step else own[i - step] for i in range(len(own))
-        )
+        nobody = (range(0),) * step
+        wanted = (nobody if is_causal else own[len(own) - step :]) + own[: len(own) - step]
         key, value = (exchanged(named[name], SEQUENCE, own, wanted) for name in ("key", "value"))
-        visit = {
-            "key": shard_of(key),
-            "value": shard_of(value),
-            "is_causal": is_causal and not step,
-        }
-        yield (wanted, key, value), local | visit
+        visit = local | {"key": shard_of(key), "value": shard_of(value)}
+        yield (wanted, key, value), visit | {"is_causal": is_causal and step == 0}
 
 
 def _beside(x: Tensor, shard: Tensor) -> Tensor:

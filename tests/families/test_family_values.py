@@ -36,14 +36,14 @@ def draw_layout(rng, x, counts):
     return placements
 
 
-def check(name, seeds, axes):
+def check(name, seeds, axes, run=simulate):
     program, *args = CASES[name]
     for seed in seeds:
         rng = random.Random(f"{name} {seed}")
         layouts = [draw_layout(rng, x, axes.values()) if torch.is_tensor(x) else None for x in args]
         inputs = [(x, layout) if layout else x for x, layout in zip(args, layouts, strict=True)]
         try:
-            simulate(lambda mesh, i=inputs: assert_like_one_device(program, mesh, *i), **axes)
+            run(lambda mesh, i=inputs: assert_like_one_device(program, mesh, *i), **axes)
         except Exception as error:
             raise AssertionError(f"in the layouts {layouts}") from error
 
@@ -59,3 +59,9 @@ def test_a_few_layouts(name):
 def test_many_layouts(name):
     check(name, range(1, 11), {"x": 3})
     check(name, range(1, 9), {"x": 2, "y": 2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_real_processes(name, gloo):
+    check(name, [11], {"x": 2, "y": 2}, gloo)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,48 +25,41 @@ def ctc_loss(call: Call) -> Decision | None:
     schema, x = call.schema, call["log_probs"]
     if call.is_replicated or x.ndim != 3 or not x.numel:
         return None
-    steps, count, classes = x.shape
-    batch = x.dims[1] if len(x.dims[1]) == 1 and x.is_split(1) else whole(count)
-    own = batch[0].span(call.mesh.coordinate)
+    steps, batch, classes = x.gathered().dims
+    batch = x.dims[1] if len(x.dims[1]) == 1 else batch
+    span = batch[0].span(call.mesh.coordinate)
+    own = slice(span.start, span.stop)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         named = schema.bind(args, kwargs)
         like, targets = named["log_probs"], named["targets"]
         frames, lengths = (named[k].tolist() if call.is_tensor(k) else named[k] for k in _LENGTHS)
         targets = shard_of(with_whole(targets, *range(targets.ndim)))
-        if not _are_valid(frames, lengths, steps, count, targets.shape):
+        if not _are_valid(frames, lengths, x.shape, targets.shape):
             return NotImplemented  # for one device's error, on every rank
-        for name in _BATCH_DIMS.keys() & named.keys():
+        for name in filter(named.__contains__, _BATCH_DIMS):
             spec = spec_of(named[name])
             dims = (batch if d == _BATCH_DIMS[name] else whole(n) for d, n in enumerate(spec.shape))
             named[name] = shard_of(moved(named[name], spec.placed(dims)))
-        starts = (
-            [*itertools.accumulate(lengths, initial=0)] if targets.ndim == 1 else range(count + 1)
-        )
-        named["targets"] = targets[starts[own.start] : starts[own.stop]]
-        named |= {
-            k: v[own.start : own.stop] for k, v in zip(_LENGTHS, (frames, lengths), strict=True)
-        }
+        packed = slice(sum(lengths[: own.start]), sum(lengths[: own.stop]))
+        named["targets"] = targets[packed if targets.ndim == 1 else own]
+        named["input_lengths"], named["target_lengths"] = frames[own], lengths[own]
         local, width = named["log_probs"], 2 * max(lengths) + 1
         if "grad" in named:
-            grad = aten._ctc_loss_backward.default(**named) if own else local.clone()
-            return wrapped(like, grad, [whole(steps), batch, whole(classes)])
-        blanks = local.new_empty(0), local.new_empty(0, steps, 1)
-        loss, paths = aten._ctc_loss.default(**named) if own else blanks
+            grad = aten._ctc_loss_backward.default(**named) if span else local.clone()
+            return wrapped(like, grad, [steps, batch, classes])
+        blanks = local.new_empty(0), local.new_empty(0, x.shape[0], 1)
+        loss, paths = aten._ctc_loss.default(**named) if span else blanks
         paths = torch.constant_pad_nd(paths, (0, width - paths.shape[2]), -torch.inf)
-        return wrapped(like, loss, [batch]), wrapped(
-            like, paths, [batch, whole(steps), whole(width)]
-        )
+        return wrapped(like, loss, [batch]), wrapped(like, paths, [batch, steps, whole(width)])
 
     return Composite(run)
 
 
-def _are_valid(frames: Any, lengths: Any, steps: int, count: int, targets: torch.Size) -> bool:
+def _are_valid(frames: Any, lengths: Any, shape: Sequence[int], targets: torch.Size) -> bool:
+    steps, count, _ = shape
     if not all(isinstance(each, list) and len(each) == count for each in (frames, lengths)):
         return False
     is_padded = len(targets) == 2 and targets[0] == count and max(lengths) <= targets[1]
-    return (
-        min(frames + lengths) >= 0
-        and max(frames) <= steps
-        and (is_padded or targets == (sum(lengths),))
-    )
+    is_packed = targets == (sum(lengths),)
+    return min(frames + lengths) >= 0 and max(frames) <= steps and (is_padded or is_packed)

@@ -20,32 +20,31 @@ from hyper_dtensor.rules.tiles import Slide, per_dim, tiled_dims, tilings
 from hyper_dtensor.rules.windows import own_chunk, rewrapped
 
 _POOLS = [name.format(n) for name in ("avg_pool{}d", "max_pool{}d_with_indices") for n in (2, 3)]
-_NEAREST = [
-    f"{name}{n}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
-]
+_NAMES = ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
+_NEAREST = [name.format(n) for name in _NAMES for n in (1, 2, 3)]
 
 
 @rule(*_POOLS, *(f"{name}_backward" for name in _POOLS))
 def pool(call: Call) -> Decision | None:
     schema, x, _ = call.schema, call["self"], call.outputs
     y, is_max = call.get("grad_output", call.output), schema.packet.startswith("max")
-    dims = (
-        tiled_dims(x, y) if f"{x.ndim - 2}d" in schema.packet and x.dtype.is_floating_point else []
-    )
-    if not dims or any(n != 1 for n in call.get("dilation", ())):
+    dims, is_batched = tiled_dims(x, y), f"{x.ndim - 2}d" in schema.packet
+    if not (dims and is_batched and x.dtype.is_floating_point):
         return None
     given = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"]
     size, stride, padding = (per_dim(values, x.ndim) for values in given)
-    if not is_max and (
-        call["ceil_mode"] or (any(padding.values()) and not call["count_include_pad"])
-    ):
+    if is_max and set(call["dilation"]) != {1}:
+        return None
+    skips_padding = not is_max and any(padding.values()) and not call["count_include_pad"]
+    if skips_padding or (not is_max and call["ceil_mode"]):
         return None  # the divisor would depend on where a tile lies
     inputs, outputs = tilings(x, y, {d: Slide(size[d], stride[d], padding[d]) for d in dims})
     unpadded = [0 if d in dims else n for d, n in padding.items()]
     starts = {d: windows[own_chunk(x, d)].start for d, windows in inputs.windows.items()}
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        named = schema.bind(args, kwargs) | {"padding": unpadded}
+        named = schema.bind(args, kwargs)
+        named["padding"] = unpadded
         tiles = named["self"] = inputs.cut(named["self"], -math.inf if is_max else 0)
         if "grad_output" in named:
             named["grad_output"] = outputs.cut(named["grad_output"])
@@ -80,13 +79,14 @@ def upsample_nearest(call: Call) -> Decision | None:
     is_forward = "input_size" not in call.arguments
     small, large = (call.first, call.output)[:: 1 if is_forward else -1]
     scales = [call[name] for name in call.arguments if name.startswith("scales")]
-    factors = [m / n for m, n in zip(large.shape[2:], small.shape[2:], strict=True)]
-    if any(
-        not math.log2(f).is_integer() or f < 1 or s not in (None, f)
-        for f, s in zip(factors, scales, strict=True)
-    ):
-        return None
-    letters = "dhw"[: len(factors)]
+    for size, grown, scale in zip(small.shape[2:], large.shape[2:], scales, strict=True):
+        if (
+            grown % size
+            or int(grown // size).bit_count() != 1
+            or scale not in (None, grown // size)
+        ):
+            return None
+    letters = "dhw"[: len(scales)]
     sides = [f"n c {' '.join(letters)}", "n c " + " ".join(f"({x} _)" for x in letters)]
     facts = signature(call, " -> ".join(sides if is_forward else sides[::-1]))
 
