@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -79,6 +80,17 @@ def new_local_group(ranks: Sequence[int], backend: str, timeout: timedelta) -> A
         world.bound_device_id = bound
     _c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def pin_fake_cuda() -> None:
+    """Call before starting short-lived threads that may trace, as `torch.compile` does.
+
+    In a CUDA build without a GPU, the first thread that traces installs a fake CUDA device for the
+    whole process, and frees it when it ends. The main thread doesn't end.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and torch.backends.cuda.is_built() and not torch.cuda.is_available():
+        getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()
 
 
 def profiling() -> bool:

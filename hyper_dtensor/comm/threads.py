@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from hyper_dtensor._compat.groups import pin_fake_cuda
 from hyper_dtensor.comm.failure import MissingRankError, missing_ranks
 from hyper_dtensor.comm.world import World
 
@@ -84,6 +85,7 @@ class Turns:
         self.errors: dict[int, BaseException] = {}  # in the order in which they were raised
 
     def run(self, body: Callable[[], Any]) -> list[Any]:
+        pin_fake_cuda()
         threads = [
             threading.Thread(
                 target=contextvars.copy_context().run,
