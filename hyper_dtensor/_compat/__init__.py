@@ -100,10 +100,21 @@ def fake_mode() -> Iterator[None]:
 
     before, fake_tensor.log.disabled = fake_tensor.log.disabled, True
     try:
-        with fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
+        with _fake_mode_class()(allow_fallback_kernels=False):
             yield
     finally:
         fake_tensor.log.disabled = before
+
+
+@functools.cache
+def _fake_mode_class() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    class Mode(FakeTensorMode):
+        # Else a CUDA build without a GPU gets a fake CUDA device that dies with this thread.
+        avoid_device_init = property(lambda _: False)  # type: ignore[assignment]
+
+    return Mode
 
 
 # Wrapper tensors
