@@ -16,6 +16,7 @@ import functools
 import math
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -95,6 +96,13 @@ def gather(x):
 def shard(x):
     """The memory of `x` on this rank, for writes that mean the same on every part."""
     return x.detach().to_local() if isinstance(x, hd.ShardedTensor) else x.data
+
+
+def refusal(misuse, kind=hd.ShardingError):
+    """The message with which `misuse()` raises."""
+    with pytest.raises(kind) as caught:
+        misuse()
+    return str(caught.value)
 
 
 def facts(x):

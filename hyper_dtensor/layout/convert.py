@@ -30,8 +30,7 @@ def read_placements(given: Any, names: Sequence[str], ndim: int) -> tuple[Placem
         raise ShardingError(f"a sharded tensor has at most {MAX_DIMS} dims, not {ndim}")
     if isinstance(given, str) or not isinstance(given, Sequence):
         raise ShardingError(
-            "placements must be a Layout, a sequence with one placement per mesh axis, "
-            f"or one with axis names per tensor dim, not {given!r}"
+            f"placements must be a Layout, or a sequence of placements or axis names, not {given!r}"
         )
     found = [p for p in map(as_placement, given) if p is not None]
     if not found:

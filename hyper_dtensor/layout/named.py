@@ -118,7 +118,7 @@ def placements_on(mesh: Mesh, given: Any, ndim: int) -> tuple[Placement, ...]:
         if (given.mesh_shape, given.rank_list) != (mesh.shape, mesh.ranks) or (
             given.alias_name != mesh.names and mesh.names != default_names(len(mesh.shape))
         ):
-            raise ShardingError(f"placements: {given} belongs to another mesh than {mesh}")
+            raise ShardingError(f"placements: {given} is not on {mesh}")
         if given._ndim not in (None, ndim):
             raise ShardingError(f"placements: {given} is for {given._ndim} dims, not {ndim}")
         given = given.placements

@@ -57,6 +57,9 @@ class Spec:
     ) -> Spec:
         return cls(mesh, tuple(map(whole, shape)), (), tuple(strides), dtype)
 
+    def __deepcopy__(self, memo: Any) -> Spec:
+        return self
+
     def placed(self, dims: Iterable[Dim], partial: Partials = ()) -> Spec:
         """The same tensor in another layout."""
         return Spec(self.mesh, tuple(dims), partial, self.strides, self.dtype)

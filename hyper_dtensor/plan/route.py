@@ -114,7 +114,7 @@ def _path(src: Spec, *stops: tuple[str, Spec, Collection[int]]) -> tuple[Step, .
 
 
 def _reduce(src: Spec, dims: list[Dim], pending: set[int], dst: Spec) -> tuple[Step, ...]:
-    """Finish the `pending` reductions into `dims`, which split `src` further, and go on to `dst`."""
+    """Finish the `pending` reductions into `dims`, which split `src` further, then go to `dst`."""
     scattered = pending & src.placed(dims).sharded_axes
     terms = src.placed(dims, tuple(entry for entry in src.partial if entry[0] not in scattered))
     total = src.placed(dims, tuple(entry for entry in src.partial if entry[0] not in pending))

@@ -91,7 +91,7 @@ def _assumed(
     if expected != local:
         raise ShardingError(
             f"from_local: with shape {tuple(shape)} and {list(placements)} this rank's shard is "
-            f"{expected}, not {local}. "
+            f"{expected}, not {local}.\n"
             'Use run_check=True, Shard(split="ceil") or Shard(sizes=...).'
         )
     return dims

@@ -56,7 +56,7 @@ def distribute_tensor(
         result = moves.copy_as(source, spec, _CAUSE)
         if not source.is_meta and source.device.type != home.device:
             result = holder.new(result._local.to(comm.device_of(home)), spec)
-    return result.requires_grad_(tensor.requires_grad)  # type: ignore[no-any-return]
+    return result.requires_grad_(tensor.requires_grad)
 
 
 def _agree(
@@ -127,7 +127,7 @@ def empty(
     spec = holder.spec_on(mesh, model).placed(*resolve(mesh, placements, model.shape))
     native.prepare()
     x: Any = holder.new(buffers.blank(spec, comm.device_of(mesh)), spec)
-    return x.requires_grad_(requires_grad)  # type: ignore[no-any-return]
+    return x.requires_grad_(requires_grad)
 
 
 def _filled(fill: Callable[[Tensor], Any], size: Any, options: dict[str, Any]) -> ShardedTensor:

@@ -29,7 +29,7 @@ def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     assert composite is not None
     found: Tensor = composite(x, num_classes)
     found.gather(-1, x.unsqueeze(-1))
-    return found
+    return found.contiguous()
 
 
 def _can_become(x: Tensor, other: Tensor) -> bool:

@@ -100,7 +100,8 @@ def run_mixed(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> A
     stand_ins = dict(zip(map(id, tensors), operands, strict=True))
     for x in targets:
         operand = stand_ins[id(x)]
-        if getattr(operand, "_cell", None) is not holder.cell_of(x):  # it was gathered
+        if not isinstance(operand, Held) or holder.cell_of(operand) is not holder.cell_of(x):
+            # It was gathered, so the write went to a copy.
             x.resize_(operand.shape).copy_(holder.local_of(operand))
     return _with_originals(result, operands, tensors)
 

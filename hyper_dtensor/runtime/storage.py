@@ -106,7 +106,7 @@ def _packed_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Ten
     """Plain results, since recurrent layers read the memory of the batch sizes."""
     cause = watch.Cause("pack_padded_sequence", "it interleaves the sequences")
     wholes = moves.gathered(x, cause), moves.gathered(lengths, cause)
-    return torch.ops.aten._pack_padded_sequence(*wholes, batch_first)  # type: ignore[no-any-return]
+    return torch.ops.aten._pack_padded_sequence(*wholes, batch_first)
 
 
 def _on_shard(op: Callable[..., Any], x: Held, *args: Any) -> Any:

@@ -30,6 +30,7 @@ from hyper_dtensor.runtime import (
     traceable,
     watch,
 )
+from hyper_dtensor.runtime.checkpointable import Checkpointable
 from hyper_dtensor.runtime.dispatch import dispatch
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.strict import is_strict
@@ -55,7 +56,7 @@ def _needing_memory(name: str) -> Any:
     return refuse
 
 
-class ShardedTensor(traceable.Traceable):
+class ShardedTensor(traceable.Traceable, Checkpointable):
     """A tensor that is spread over a device mesh and acts as it would on one device.
 
     Make one with `distribute_tensor`, a factory such as `hd.zeros`, or `from_local`.
@@ -165,8 +166,8 @@ class ShardedTensor(traceable.Traceable):
             raise TypeError(f"data must be a tensor, not {type(value).__name__}")
         holder.rebind(self, self._as_data(value))
 
-    requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)  # type: ignore[assignment]
-    data = property(_compat.tensor_base.data.__get__, _set_data)  # type: ignore[assignment]
+    requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)
+    data = property(_compat.tensor_base.data.__get__, _set_data)
 
     def _as_data(self, value: Tensor) -> Held:
         """A plain tensor of our shape takes our layout, so that a parameter stays sharded."""
@@ -211,7 +212,7 @@ class ShardedTensor(traceable.Traceable):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so it shows this rank's shard."""
         shown = alias.known_total(self)
         spec = shown._spec
@@ -237,7 +238,7 @@ class ShardedTensor(traceable.Traceable):
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
         vars(result).update(copy.deepcopy(self._attributes(), memo))
-        return result  # type: ignore[no-any-return]
+        return result
 
     def __copy__(self) -> Tensor:
         result = self.data.requires_grad_(self.requires_grad)

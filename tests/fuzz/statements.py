@@ -127,6 +127,7 @@ WRITES = _lines("""
     {x}.masked_fill_({mask}, {scalar})
     {x}.cumsum_({dim})
     {x}.tril_()
+    {x}.resize_({reshaped})
     {x}[{basic}] = {scalar}
     {x}[{part}] = {filling}
     {x}[{part}] += {filling}
@@ -163,7 +164,6 @@ METADATA = _lines("""
     {x}.unsqueeze_({dim})
     {x}.transpose_({dim}, {dim})
     {x}.as_strided_({window})
-    {x}.resize_({reshaped})
     {x}.resize_({small}, {small}).fill_(1)
     torch.mul({y}.detach().clone(), 2, out={x}.resize_(0))
     {x}.detach_()

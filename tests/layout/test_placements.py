@@ -14,6 +14,7 @@ from hyper_dtensor import Layout, Partial, Replicate, Shard
 from hyper_dtensor.layout.convert import placements_of
 from hyper_dtensor.layout.reshape import regroup
 from layouts import described, held, quickly, random_spec
+from twins import refusal
 
 MESH = Layout((2, 4, 8), ("dp", "sp", "tp"))
 
@@ -148,7 +149,7 @@ def test_bad_input_is_named():
             Layout((2, 2), ("a", "b"))("a"),
         )
     ]
-    messages = [str(pytest.raises(hd.ShardingError, misuse).value) for misuse in misuses]
+    messages = map(refusal, misuses)
     assert_expected_inline(
         "\n".join(messages),
         """\
@@ -170,8 +171,8 @@ shard_dim: 1 is out of range for a 1-d tensor
 shard_count must be positive, not 0
 shard_rank: 2 is not one of 2 shards
 global_shape: sizes must be integers >= 0, not (-4,)
-placements must be a Layout, a sequence with one placement per mesh axis, or one with axis names per tensor dim, not 'a'
-placements must be a Layout, a sequence with one placement per mesh axis, or one with axis names per tensor dim, not Shard(0)
+placements must be a Layout, or a sequence of placements or axis names, not 'a'
+placements must be a Layout, or a sequence of placements or axis names, not Shard(0)
 placements has 1 entries, but the mesh has 2 axes ('a', 'b')
 placements names axes for 1 dims, but the tensor has 2: ['a']
 placements mixes placements with axis names: [Shard(0), 'b']
@@ -180,7 +181,7 @@ placements mixes reductions that don't commute: ['max', 'sum']
 placements: the sizes of Shard(0, sizes=[1, 2]) must add up to 4
 placements: Shard(0, sizes=[1, 2, 1]) needs one size for each of 2 ranks
 placements: Shard(0, blocks=3) doesn't divide a dim of size 4
-placements: Layout((2, 4, 8), ('dp', 'sp', 'tp'))('dp', 'None') belongs to another mesh than Mesh(a=2, b=2)
+placements: Layout((2, 4, 8), ('dp', 'sp', 'tp'))('dp', 'None') is not on Mesh(a=2, b=2)
 placements: Layout((2, 2), ('a', 'b'))('a') is for 1 dims, not 2""",
     )
     with pytest.raises(TypeError, match="dim takes integers"):

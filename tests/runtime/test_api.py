@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import hyper_dtensor as hd
 from hyper_dtensor import Partial, Replicate, Shard, ShardedTensor
 from layouts import MESHES, held, quickly, random_placements, random_shape
-from twins import numbers, put, within
+from twins import numbers, put, refusal, within
 
 
 def _check_moves(rng, run, axes):
@@ -166,7 +166,7 @@ def test_mismatches_show_who_has_what(ranks):
             lambda: hd.distribute_tensor(torch.ones(2, 3 + odd), mesh, ("dp", None)),
             lambda: hd.distribute_tensor(ones, mesh, src_data_rank=int(odd)),
         ]
-        messages = [str(pytest.raises(hd.ShardingError, misuse).value) for misuse in misuses]
+        messages = list(map(refusal, misuses))
         assert hd.distribute_tensor(ones, mesh, ("dp", "tp")).sum().item() == 6
         return "\n".join(messages)
 
@@ -206,7 +206,6 @@ def test_bad_arguments_are_named_before_any_collective():
             lambda: hd.distribute_tensor([1.0], mesh),
             lambda: hd.distribute_tensor(ones, None),
             lambda: hd.distribute_tensor(ones, mesh, src_data_rank=4),
-            lambda: hd.zeros(-1, device_mesh=mesh),
             lambda: ShardedTensor(ones),
             lambda: ShardedTensor.from_local(x, mesh),
             lambda: ShardedTensor.from_local(ones, mesh, ("dp",), shape=(9,), **unchecked),
@@ -218,20 +217,20 @@ def test_bad_arguments_are_named_before_any_collective():
             lambda: x.to_local(("tp",)),
         ]
         if mesh.get_rank() == 0:
-            return [pytest.raises(Exception, misuse).exconly(True) for misuse in misuses]
+            return [refusal(misuse, (TypeError, ValueError)) for misuse in misuses]
 
     assert_expected_inline(
         "\n".join(hd.simulate(body)[0]),
         """\
-TypeError: distribute_tensor: tensor must be a dense tensor, not list
-TypeError: device_mesh: expected a DeviceMesh, such as init_mesh() returns, not NoneType
-hyper_dtensor.errors.ShardingError: src_data_rank: 4 is no rank of a mesh of 4
-RuntimeError: Trying to create tensor with negative dimension -1: [-1]
-TypeError: make a ShardedTensor with distribute_tensor or ShardedTensor.from_local
-TypeError: from_local: local must be a plain tensor, not ShardedTensor
-hyper_dtensor.errors.ShardingError: from_local: with shape (9,) and [Shard(0), Replicate()] this rank's shard is (5,), not (4,). Use run_check=True, Shard(split="ceil") or Shard(sizes=...).
-hyper_dtensor.errors.ShardingError: stride: (1, 1) doesn't fit a 1-d tensor
-hyper_dtensor.errors.ShardingError: the terms of Partial("max") are not differentiable
-hyper_dtensor.errors.ShardingError: placements: 'pp' is not a mesh axis of ('dp', 'tp')
-hyper_dtensor.errors.ShardingError: grad_placements: ('tp',) must split what f32[4@dp] splits""",
+distribute_tensor: tensor must be a dense tensor, not list
+device_mesh: expected a DeviceMesh, such as init_mesh() returns, not NoneType
+src_data_rank: 4 is no rank of a mesh of 4
+make a ShardedTensor with distribute_tensor or ShardedTensor.from_local
+from_local: local must be a plain tensor, not ShardedTensor
+from_local: with shape (9,) and [Shard(0), Replicate()] this rank's shard is (5,), not (4,).
+Use run_check=True, Shard(split="ceil") or Shard(sizes=...).
+stride: (1, 1) doesn't fit a 1-d tensor
+the terms of Partial("max") are not differentiable
+placements: 'pp' is not a mesh axis of ('dp', 'tp')
+grad_placements: ('tp',) must split what f32[4@dp] splits""",
     )

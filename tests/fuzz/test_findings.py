@@ -1,0 +1,55 @@
+"""Programs on which the fuzzer once found a difference from one device."""
+
+import pytest
+import torch
+
+from hyper_dtensor import Partial, Shard
+from twins import like_one_device, numbers, put
+
+
+@like_one_device(a=3)
+def test_resized_out_still_writes_to_its_base():
+    x = put(numbers(6, 5), [Shard(1)])
+    torch.mul(put(numbers(seed=1), [Partial()]), 2, out=x[2].resize_(0))
+    torch.mul(put(numbers(4), [Shard(0)]).double(), 2, out=x[4:, 1].resize_(0))
+    yield x
+
+
+@pytest.mark.parametrize("layout", [("a", None), (None, None)])
+@like_one_device(a=2)
+def test_resized_out_takes_the_results_strides(layout):
+    x = put(numbers(4, 6), layout).t()
+    yield torch.mul(x, 2, out=x.new_empty(0)), torch.mul(x, 2, out=x.double().new_empty(0))
+
+
+@like_one_device(a=2, b=2)
+def test_write_with_an_operand_on_a_sub_mesh():
+    x = put(numbers(7, 4), ("a", "b"))
+    x[put(torch.tensor([5, 6, 3]), ("b",), on="b")] = 9
+    yield x
+
+
+@like_one_device(a=2, b=2)
+def test_foreach_write_is_seen_by_a_views_history():
+    x = put(numbers(3, 7), ("a", "b"))
+    view = x.unsqueeze(1)
+    torch._foreach_add_([view], 1)
+    x.requires_grad_()
+    yield view
+
+
+@pytest.mark.parametrize(
+    ("dtype", "misuse"),
+    [
+        (torch.bool, lambda x: x @ x.t()),
+        (torch.bool, lambda x: x.topk(1)),
+        (torch.complex64, lambda x: x.min()),
+        (torch.int32, lambda x: x.softmax(0)),
+    ],
+)
+@like_one_device(a=3)
+def test_ranks_with_empty_shards_refuse_a_dtype_too(dtype, misuse):
+    x = put(numbers(2, 3, dtype=dtype), [Shard(0)])
+    with pytest.raises(RuntimeError) as caught:
+        misuse(x)
+    yield caught.type
