@@ -297,6 +297,8 @@ class Blanks:
             return self.rng.choice([".real", ".imag", ".view(torch.float32)"])
         if self.tensor.is_floating_point():
             return ".view(torch.complex64)" * (self.tensor.dtype == torch.float32)
+        if self.tensor.dtype == torch.bool:  # a write could leave bytes that are no booleans
+            return ""
         return f".view({self.rng.choice([torch.int32, torch.int64, torch.uint8])})"
 
     # Indices
