@@ -63,12 +63,16 @@ class Call:
             names -= {"running_mean", "running_var"}
         return [i for i, operand in enumerate(self.operands) if operand.name in names]
 
+    def check(self) -> None:
+        """Raise what one device raises for a misuse, so that a rule can trust the arguments."""
+        _ = self.outputs
+
     def dims(self, name: str, ndim: int) -> list[int]:
         """The dims that an argument names, from 0. None, `[]` and no such argument mean all."""
         value = self.get(name)
         listed = [value] if isinstance(value, int) else value or range(ndim)
         if not all(-max(ndim, 1) <= d < max(ndim, 1) for d in listed):
-            _ = self.outputs  # raises what one device raises
+            self.check()
             raise UnknownOutputs
         return sorted({d % ndim for d in listed}) if ndim else []
 

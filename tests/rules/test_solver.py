@@ -184,6 +184,7 @@ def test_what_was_split_apart_joins_without_moving():
     left, right = spec(mesh, (3,), S(0, sizes=[3, 0])), spec(mesh, (5,), S(0, sizes=[1, 4]))
     shown = show(
         (aten.cat.default, [piece] * 3, 1),
+        (aten.cat.default, [spec(mesh, (4, 24), S(1, blocks=4)), piece, piece], 1),
         (aten.cat.default, [left, right]),
         (aten.cat.default, [right, left]),
         (aten.slice_backward.default, piece, [4, 18], 1, 6, 12, 1),
@@ -194,6 +195,7 @@ def test_what_was_split_apart_joins_without_moving():
         shown,
         """\
 cat [f32[4, 6@x], f32[4, 6@x], f32[4, 6@x]] -> [f32[4, (3 6@x)]]
+cat [f32[4, (4 6@x)], f32[4, 6@x], f32[4, 6@x]] -> [f32[4, (6 6@x)]]
 cat [f32[3@x{3,0}], f32[5@x{1,4}]] -> [f32[8@x]]
 cat [f32[5@x{1,4}], f32[3@x{3,0}]] as [f32[5], f32[3]] -> [f32[8]], communicates
 slice_backward [f32[4, 6@x]] -> [f32[4, (3 6@x)]]

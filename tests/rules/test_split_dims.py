@@ -57,6 +57,7 @@ SMOOTH = {
         x.tril(-1),
         x.transpose(0, 2).triu(2),
         x[:, 6:12] * 1,
+        x[:, 6:] * 1,
     ),
     "cat": lambda x: (torch.cat([x, x * 2], 1), torch.cat(x.split([6, 12], 1), 1)),
 }

@@ -40,10 +40,8 @@ def factorise(call: Call) -> Decision | None:
             found = None
         failed = shard.new_full(shard.shape[:-2], found is None, dtype=torch.bool)
         if wrapped(a, failed, dims).any():
-            found, dims = (
-                call.schema.op(shard_of(with_whole(a, *range(a.ndim))), *args, **kwargs),
-                (),
-            )
+            everything = shard_of(with_whole(a, *range(a.ndim)))
+            found, dims = call.schema.op(everything, *args, **kwargs), ()
 
         def result(t: Tensor, shape: tuple[int, ...]) -> Tensor:
             kept = dims if len(shape) > len(batch) else ()  # or it is a placeholder, of shape [0]
@@ -72,7 +70,7 @@ def solve(call: Call) -> Decision | None:
 @rule("_trilinear")
 def trilinear(call: Call) -> Decision | None:
     """`bilinear` and its derivatives: three tensors broadcast, multiplied and summed."""
-    _ = call.outputs
+    call.check()
     ndim = call.first.ndim + len(call["expand1"])
 
     def but(name: str) -> Labels:

@@ -25,7 +25,7 @@ Dims = Sequence[int]
 
 
 def _if_split(call: Call, dims: Dims, functions: dict[str, Any]) -> Decision | None:
-    _ = call.outputs
+    call.check()
     x = call["input"]
     return Composite(functions[call.schema.packet]) if x.numel and x.is_split(*dims) else None
 
@@ -139,7 +139,8 @@ _GROUPED = {"native_group_norm": _group, "native_group_norm_backward": _group_ba
 
 @rule(*_GROUPED)
 def group_norm(call: Call) -> Decision | None:
-    x, groups, _ = call["input"], call["group"], call.outputs
+    call.check()
+    x, groups = call["input"], call["group"]
     grouped = x.numel and regroup([x.dims[1]], (groups, x.shape[1] // groups))
     within_groups = grouped and axes_of(grouped[1])
     return _if_split(call, range(1 if within_groups else 2, x.ndim), _GROUPED)

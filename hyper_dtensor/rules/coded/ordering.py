@@ -43,7 +43,8 @@ def scan(call: Call) -> Decision | None:
 
 @rule("topk")
 def topk(call: Call) -> Decision | None:
-    x, _ = call.first, call.outputs
+    call.check()
+    x = call.first
     if not x.is_split(call["dim"]) or x.numel == 0 or not call["sorted"]:
         return None
     d, k = call["dim"] % x.ndim, call["k"]

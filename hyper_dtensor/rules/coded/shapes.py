@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_dtensor.layout.dim import Dim, Factor, local_start, product, size_of, whole
+from hyper_dtensor.layout.dim import Dim, Factor, local_size, local_start, product, size_of, whole
 from hyper_dtensor.layout.spec import Partials, Spec
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Decision, Here, Strategy
@@ -19,6 +19,11 @@ def _sums(x: Spec) -> Partials:
 
 def _with_dim(dims: Sequence[Dim], d: int, dim: Dim) -> list[Dim]:
     return [*dims[:d], dim, *dims[d + 1 :]]
+
+
+def _block(dim: Dim) -> Dim:
+    """What a fused dim repeats: `h@tp` for `(3 h@tp)`, and for `h@tp` itself."""
+    return dim if dim[0].axes else dim[1:]
 
 
 @rule("cat")
@@ -40,8 +45,8 @@ def cat(call: Call) -> Decision | None:
 
 def _joined(dims: Sequence[Dim]) -> Dim | None:
     """The dim that the shards' concatenations make up, which undoes a split of either kind."""
-    if len(set(dims)) == 1:
-        return product([Factor(len(dims)), *dims[0]])
+    if len(set(map(_block, dims))) == 1 and size_of(block := _block(dims[0])):
+        return product([Factor(sum(map(size_of, dims)) // size_of(block)), *block])
     if any(len(dim) > 1 or dim[0].axes != dims[0][0].axes for dim in dims):
         return None
     edges = [dim[0].edges for dim in dims]
@@ -58,12 +63,14 @@ def slice_backward(call: Call) -> Decision | None:
     if not grad.is_split(d) or grad.shape == out.shape:
         return None
     taken = range(out.shape[d])[call["start"] : call["end"] : call["step"]]
-    dim, size = grad.dims[d], len(taken)
-    if taken.step > 1 or grad.numel == 0 or size_of(dim) != size:
+    dim = grad.dims[d]
+    if taken.step > 1 or grad.numel == 0 or size_of(dim) != len(taken):
         return None
-    if dim[0].bounds is None and taken.start % size == out.shape[d] % size == 0:
-        padded = product([Factor(out.shape[d] // size), *dim])  # one block of a fused dim
-        start = taken.start // size * grad.local_shape[d]
+    block = _block(dim)
+    unit = size_of(block)
+    if block[0].bounds is None and taken.start % unit == out.shape[d] % unit == 0:
+        padded = product([Factor(out.shape[d] // unit), *block])  # some blocks of a fused dim
+        start = taken.start // unit * local_size(block, out.mesh.coordinate)
     elif len(dim) == 1:  # the first and the last rank take the zeros
         inner = [taken.start + edge for edge in dim[0].edges[1:-1]]
         padded, here = product([dim[0].with_edges([0, *inner, out.shape[d]])]), out.mesh.coordinate

@@ -29,7 +29,7 @@ def _peak_and_mass(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 @rule("_softmax", "_log_softmax", "_safe_softmax")
 def softmax(call: Call) -> Decision | None:
-    _ = call.outputs
+    call.check()
     if not call.first.is_split(call["dim"]) or call.first.numel == 0:
         return None
     packet, dim, dtype = call.schema.packet, call["dim"] % call.first.ndim, call.get("dtype")
@@ -47,7 +47,7 @@ def softmax(call: Call) -> Decision | None:
 
 @rule("_softmax_backward_data", "_log_softmax_backward_data")
 def softmax_backward(call: Call) -> Decision | None:
-    _ = call.outputs
+    call.check()
     if not call["output"].is_split(call["dim"]):
         return None
 
