@@ -34,15 +34,17 @@ MARGIN = 1.02  # a smaller difference is a tie
 
 def conditions(device: str, tiny: bool) -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    hardware = f"{len(os.sched_getaffinity(0))} cores of an {(names or [platform.machine()])[0]}"
+    cores = len(os.sched_getaffinity(0))
+    hardware = f"{cores} cores of an {(names or [platform.machine()])[0]}"
     if device != "cpu":
         module = getattr(torch, device)
         hardware += f" with {module.device_count()} x {module.get_device_name()}"
+    load = os.getloadavg()[0]
     return (
         f"Measured {'at toy size ' * tiny}by `make bench DEVICE={device}` on {hardware} "
-        f"(load average {os.getloadavg()[0]:.1f} at the start), with torch {torch.__version__} and "
+        f"(load average {load:.1f} at the start), with torch {torch.__version__} and "
         f"Python {platform.python_version()}."
-    )
+    ) + " **The machine was busy, so times are rough.**" * (load > cores / 2)
 
 
 def number(value: float) -> str:
@@ -108,6 +110,11 @@ def _losses(results: Results) -> str:
         f"- {name}: {', '.join(items)} of {PEERS.get(name, 'DTensor')}"
         for name, items in lost.items()
     ]
+    python = results.get("python", {}) if "warm" in results else {}
+    if slower := sum(
+        row["ours"] > MARGIN * results["warm"][op]["torch"] for op, row in python.items()
+    ):
+        lines.append(f"- without native replay: {slower} of the {len(python)} warm calls")
     if not lines:
         return "No figure is more than 2% worse than torch's."
     return "\n".join(["Figures that are more than 2% worse than torch's:", "", *lines])

@@ -79,7 +79,7 @@ def times(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]
     tables = _tables()
     for case, mesh in _meshes(cases, device):
         works = {name: build(case, name, mesh, tiny) for name in contenders(case)}
-        rounds = 1 if tiny else 5 if case.large or case.new_tokens else 15
+        rounds = 1 if tiny else 3 if case.large else 5 if case.new_tokens else 15
         for name, seconds in meters.in_turns(works, rounds, settle=lambda: _by_rank(0)).items():
             slowest = [max(_by_rank(each)) for each in seconds]
             tables["time"][case.name][name] = statistics.median(slowest) * 1e3
@@ -95,7 +95,7 @@ def _footprint(case: Case, name: str, mesh: DeviceMesh, tiny: bool) -> dict[str,
     build(case, name, mesh, tiny=True)()  # imports and connections are not the model's memory
     before = meters.memory_in_use(device)
     work = build(case, name, mesh, tiny)
-    for _ in range(2):  # DDP settles its buckets in the second step
+    for _ in range(1 if "tp" in case.axes else 2):  # DDP settles its buckets in its second step
         work()
     sent = meters.bytes_sent()
     found = {"memory": max(_by_rank(meters.peak_memory(work, device) - before))}

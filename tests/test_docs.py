@@ -9,7 +9,9 @@
 
 import contextlib
 import doctest
+import inspect
 import io
+import operator
 import os
 import re
 from typing import NamedTuple
@@ -104,3 +106,47 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    for page in ROOT.glob("docs/*.md"):
+        assert f"(docs/{page.name})" in prose(ROOT / "README.md")
+
+
+def public_names():
+    for name in hd.__all__:
+        value = getattr(hd, name)
+        if inspect.ismodule(value):
+            yield from (f"{name}.{member}" for member in value.__all__)
+            continue
+        yield name
+        if value in (hd.Layout, hd.ShardedTensor):
+            own = {*vars(value)} - {*dir(torch.Tensor)}
+            yield from (f"{name}.{member}" for member in own if not member.startswith("_"))
+
+
+def signature(function):
+    """As the page spells it: no annotations, and double quotes."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+def api_entries():
+    """Each name in the first column of a table, with the signature that follows it."""
+    cells = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs/api.md"), re.MULTILINE)
+    return dict(re.findall(r"`([\w.]+)([^`]*)`", " ".join(cells)))
+
+
+def test_the_api_page_has_every_public_name_with_its_signature():
+    listed = {name: text for name, text in api_entries().items() if not name.isupper()}
+    assert set(listed) == {*public_names(), "Layout.placements"}
+    for name, text in listed.items():
+        if text:
+            assert name + text == name + signature(operator.attrgetter(name)(hd))
+
+
+def test_the_api_page_has_every_environment_variable():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("hyper_dtensor/**/*.py"))
+    listed = {name for name in api_entries() if name.startswith("HYPER_DTENSOR_")}
+    assert listed == set(re.findall(r"HYPER_DTENSOR_[A-Z_]+", source))
