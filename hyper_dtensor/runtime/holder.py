@@ -56,13 +56,16 @@ def new(local: Tensor, spec: Spec, offset: int = 0) -> Held:
     return x
 
 
+_python_new = new  # a view of a wrapper that was made here is made here too
+
+
 def view(base: Held, local: Tensor, spec: Spec, offset: int) -> Held:
     """A tensor whose shard is a view of `base`'s. `offset` is one device's storage offset."""
     if base.is_inference() == torch.is_inference_mode_enabled():
-        x = new(local, spec, offset)
+        x = _python_new(local, spec, offset)
     else:
         with torch.inference_mode(base.is_inference()):
-            x = new(local, spec, offset)
+            x = _python_new(local, spec, offset)
     x._cell = base._cell or cell_of(base)
     return x
 

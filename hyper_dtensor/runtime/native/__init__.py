@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules.registry import rules_for
@@ -19,6 +19,7 @@ from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.native import build, recipes
 
 MAX_RECIPES = 16384
+_PLAIN = (Tensor, nn.Parameter)
 
 extension: Any = None
 _is_prepared = False
@@ -64,14 +65,14 @@ def _replace_holder(native: Any) -> None:
     python_new, python_view, python_cell = holder.new, holder.view, holder.Cell
 
     def new(local: Tensor, spec: Spec, offset: int = 0) -> Any:
-        return (native.new if type(local) is Tensor else python_new)(local, spec, offset)
+        return (native.new if type(local) in _PLAIN else python_new)(local, spec, offset)
 
     def view(base: Held, local: Tensor, spec: Spec, offset: int) -> Any:
-        is_native = type(local) is Tensor and "_local" not in vars(base)
+        is_native = type(local) in _PLAIN and "_local" not in vars(base)
         return (native.view if is_native else python_view)(base, local, spec, offset)
 
     def cell(root: Tensor, spec: Spec) -> Any:
-        return (native.Cell if type(root) is Tensor else python_cell)(root, spec)
+        return (native.Cell if type(root) in _PLAIN else python_cell)(root, spec)
 
     vars(holder).update(new=new, view=view, Cell=cell)
 
