@@ -109,7 +109,8 @@ def allow_as_constant(cls: Any, source: Callable[[Any], tuple[str, dict[str, typ
 
 def real_object(value: Any) -> Any:
     """A `DeviceMesh`, for its stand-in."""
-    return fake_class_registry.maybe_unwrap_fake_script_object(value)
+    is_fake = issubclass(type(value), fake_class_registry.FakeScriptObject)
+    return object.__getattribute__(value, "real_obj") if is_fake else value
 
 
 def coerce_tangents(convert: Callable[..., Tensor | None]) -> None:
