@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import groups
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
 from hyper_dtensor.runtime import alias, buffers, exchange, holder, origin, transfer, watch
@@ -49,6 +50,18 @@ class _Bucket:
             slot = self.arena.as_strided(spec.local_shape, spec.local_strides, self.used)
             self.used += spec.local_numel
             return slot.copy_(shard)
+
+    def reduce_as_one(self) -> Callable[[], list[Tensor]]:
+        """Reduce the arena with no work per gradient. Nothing is then left to land."""
+        assert self.arena is not None
+        flat, step = self.arena[: self.used], self.moves[0].steps[0]
+        wait = exchange.start_flat(step, flat, CAUSE.op)
+
+        def finish() -> list[Tensor]:
+            flat.copy_(wait())
+            return []
+
+        return finish
 
 
 class Reducer:
@@ -105,16 +118,21 @@ class Reducer:
     def _launch(self, bucket: _Bucket) -> None:
         while any(each.holds_memory for each, _ in self.flying):
             self._land()
-        self.flying.append((bucket, transfer.start(CAUSE, bucket.moves, bucket.arena is not None)))
+        if bucket.holds_memory or watch.observers() or groups.profiling():
+            wait = transfer.start(CAUSE, bucket.moves, bucket.arena is not None)
+        else:
+            wait = bucket.reduce_as_one()
+        self.flying.append((bucket, wait))
         bucket.moves = []
 
     def _land(self) -> None:
         bucket, wait = self.flying.pop(0)
         with _compat.below_autograd():
-            for (target, adds), shard in zip(bucket.jobs, wait(), strict=True):
-                # Copying memory onto itself costs nothing.
+            for (target, adds), shard in zip(bucket.jobs, wait(), strict=False):
                 (Tensor.add_ if adds else Tensor.copy_)(target._local, shard)
-                alias.set_pending(target, None)
+        for target, adds in bucket.jobs:
+            alias.set_pending(target, None)
+            if adds:
                 alias.wrote(target, CAUSE.op)
 
     def finish(self) -> None:

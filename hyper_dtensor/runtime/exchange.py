@@ -42,11 +42,23 @@ def start(
         # A dry run counts both for as long as a real collective holds them.
         held = shards, [buffers.blank(each.dst, device) for each in steps]
         return lambda: held[1]
-    mesh = step.src.mesh
-    group = comm.group_of(mesh, step.axes)
     sends, receives = zip(*map(_sides, steps), strict=True)
     flat = _pack(sends, shards, may_share=are_spare or step.kind != "all_reduce")
-    if device.type != mesh.device:  # such as a tensor that was offloaded
+    wait = start_flat(step, flat, label, sends, receives)
+    return lambda: _unpack(receives, wait())
+
+
+def start_flat(
+    step: Step,
+    flat: Tensor,
+    label: str,
+    sends: Sequence[_Side] = (),
+    receives: Sequence[_Side] = (),
+) -> Callable[[], Tensor]:
+    """The collective of `step` on a packed buffer. An all-reduce needs no sides, and writes it."""
+    mesh, device = step.src.mesh, flat.device
+    group = comm.group_of(mesh, step.axes)
+    if device.type not in (mesh.device, "meta"):  # such as a tensor that was offloaded
         flat = flat.to(comm.device_of(mesh))
     ops = _reductions(step)
     op = ops[0] if len(set(ops)) == 1 else "sum"
@@ -59,11 +71,11 @@ def start(
     else:
         pending = group.all_to_all(flat, _sizes(sends), _sizes(receives), label)
 
-    def finish() -> list[Tensor]:
+    def finish() -> Tensor:
         result = pending.wait().to(device)
         if op == "sum" and "avg" in ops:
             result /= mesh.count(a for a, each in zip(step.axes, ops, strict=True) if each == "avg")
-        return _unpack(receives, result)
+        return result
 
     return finish
 

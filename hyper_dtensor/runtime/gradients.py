@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor.plan.route import cost, route
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import Step, route
 from hyper_dtensor.runtime import (
     alias,
     boundary,
@@ -63,27 +65,28 @@ def _finish(leaf: Any) -> None:
     grad, own = leaf.grad, leaf._spec
     if grad is None or grad.layout != torch.strided or _compat.get_inherited(_KEY):
         return
-    spec = holder.spec_on(own.mesh, grad)
-    if (
-        isinstance(grad, Held)
-        and spec.mesh is own.mesh
-        and spec.dims == own.dims
-        and not spec.partial
-    ):
-        return
-    goal = own.reduced.dense().with_dtype(grad.dtype)
-    source = moves.current(grad, "backward")
-    spec = holder.spec_on(own.mesh, source)
-    if grad.requires_grad or spec.mesh is not own.mesh or not isinstance(source, Held):
-        leaf.grad = boundary.Redistribute.apply(grad, goal, buckets.CAUSE)
-    elif source is grad and not route(spec, goal):  # only axes of one rank differ
-        leaf.grad = holder.view(
-            source, source._local, spec.placed(goal.dims), int(grad.storage_offset())
-        )
-    elif cost(spec, goal):
-        leaf.grad = buckets.reducer().reduced(source, goal)
-    else:
-        leaf.grad = moves.copy_as(source, goal, buckets.CAUSE)
+    if not isinstance(grad, Held) or grad._spec.mesh is not own.mesh or grad.requires_grad:
+        leaf.grad = boundary.redistribute(grad, own.reduced, buckets.CAUSE)
+    elif grad._spec.partial or grad._spec.dims != own.dims:
+        leaf.grad = _placed(grad, own)
+
+
+def _placed(grad: Held, own: Spec) -> Held:
+    source: Any = moves.current(grad, "backward")
+    goal, steps, communicates = _way(source._spec, own)
+    if communicates:
+        return buckets.reducer().reduced(source, goal)
+    if steps or source is not grad:
+        return moves.copy_as(source, goal, buckets.CAUSE)
+    spec = grad._spec.placed(goal.dims)  # only axes of one rank differ
+    return holder.view(grad, grad._local, spec, int(grad.storage_offset()))
+
+
+@functools.lru_cache(4096)
+def _way(spec: Spec, own: Spec) -> tuple[Spec, Sequence[Step], bool]:
+    goal = own.reduced.dense().with_dtype(spec.dtype)
+    steps = route(spec, goal)
+    return goal, steps, any(step.communicates for step in steps)
 
 
 def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
