@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_dtensor import _compat, comm
+from hyper_dtensor._compat.compiler import Opaque, in_graph
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
 from hyper_dtensor.layout.dim import axes_of, nested, restricted
@@ -53,7 +54,7 @@ def along(spec: Spec, axis: int, dim: int | None) -> Spec:
 
 
 @dataclasses.dataclass
-class ToLayout:
+class ToLayout(Opaque):
     """A pin for all mesh axes. `subject` is its key in the plan."""
 
     subject: str
@@ -68,7 +69,8 @@ class ToLayout:
         with blaming(f'"{self.subject}"'):  # all that can be checked with no tensor
             placements_on(self.mesh, self.placements, ndim if by_axis else len(listed))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    @in_graph
+    def move(self, x: Tensor) -> Tensor:
         with blaming(f'"{self.subject}" on shape {list(x.shape)}'):
             dims, partial = resolve(self.mesh, self.placements, x.shape)
         goal = Spec(self.mesh, dims, partial, x.stride(), x.dtype)
@@ -78,7 +80,7 @@ class ToLayout:
 
 
 @dataclasses.dataclass(eq=False)
-class Region:
+class Region(Opaque):
     """The two ends of the stretches that tensor parallelism splits over `axis`."""
 
     mesh: Mesh
@@ -86,10 +88,9 @@ class Region:
     sequence_dim: int | None = None  # what `axis` splits outside them
     _last: tuple[Any, ...] = ()
 
+    @in_graph
     def enter(self, x: Tensor) -> Tensor:
         """Column layers that read one tensor share its gather, and its gradient's reduction."""
-        if torch.compiler.is_compiling():
-            return self._whole(x)
         key = (id(x), _compat.version(x), torch.is_grad_enabled())
         if self._last[:1] != (key,):
             self._last = (key, x, self._whole(x))
@@ -105,8 +106,9 @@ class Region:
             whole = _ReduceGradient.apply(x, self)
         return whole
 
+    @in_graph
     def leave(self, x: Tensor) -> Tensor:
-        self.forget()
+        self._last = ()
         dim = self.sequence_dim
         if dim is not None:  # with the tokens flattened, it is dim 0
             dim = min(dim, x.ndim - 2) if x.ndim > 1 else None
@@ -115,7 +117,7 @@ class Region:
         return moved
 
     def forget(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
             self._last = ()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,7 +137,7 @@ class _ReduceGradient(torch.autograd.Function):
 
 
 @dataclasses.dataclass(eq=False)
-class SplitBatch:
+class SplitBatch(Opaque):
     """A forward pre-hook. `dims` has the dim of the arguments that each mesh axis splits."""
 
     mesh: Mesh
@@ -147,13 +149,14 @@ class SplitBatch:
         if not torch.compiler.is_compiling() and not self.is_checked:
             self._check([x for x in tensors if not isinstance(x, Held) and not x.is_meta])
             self.is_checked = True
-        batch = next((x.shape for x in tensors if x.ndim), ())
-        return map_tensors(functools.partial(self._split, batch), (args, kwargs))
+        batch = [x for x in tensors if x.ndim][:1]
+        return map_tensors(lambda x: self._split(batch[0], x), (args, kwargs)) if batch else None
 
-    def _split(self, batch: tuple[int, ...], x: Tensor) -> Tensor:
+    @in_graph
+    def _split(self, batch: Tensor, x: Tensor) -> Tensor:
         goal = own = spec_within(self.mesh, x)
         for axis, dim in sorted(self.dims.items()):
-            is_like_batch = dim < min(x.ndim, len(batch)) and x.shape[dim] == batch[dim]
+            is_like_batch = dim < min(x.ndim, batch.ndim) and x.shape[dim] == batch.shape[dim]
             if is_like_batch and axis not in own.sharded_axes and axis not in dict(own.partial):
                 goal = along(goal, axis, dim)
         moved: Tensor = x if goal is own else boundary.redistribute(x, goal, _BATCH)

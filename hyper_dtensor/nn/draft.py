@@ -59,6 +59,7 @@ class Draft:
         self.pins: dict[tuple[nn.Module, str], Pin] = {}  # by submodule and port
         self.regions: dict[int, Region] = {}  # by the mesh axis of a tensor-parallel plan
         self.batch: dict[int, int] = {}  # the dim of the root's arguments that each axis splits
+        self.is_fully_sharded = False
         self.finishers: list[Callable[[], object]] = []  # run once the tensors are sharded
 
     def axes(self, names: str | Sequence[str]) -> list[int]:

@@ -7,7 +7,7 @@ that touches it gathers it again. So the schedule decides only speed and memory,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from hyper_dtensor.layout.dim import restricted
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.nests import map_tensors, tensors_in
+from hyper_dtensor.runtime.nests import tensors_in
 from hyper_dtensor.runtime.watch import Cause
 
 _CAUSE = Cause("fully_sharded", "its layer is about to run", is_explicit=True)
@@ -276,67 +276,3 @@ class _StandIns(torch.autograd.Function):
         ctx.layer.free()
         pairs = zip(grads, ctx.dtypes, strict=True)
         return None, *(grad if grad is None else grad.to(dtype) for grad, dtype in pairs)
-
-
-class _Forward:
-    """Takes the place of a module's `forward`. Unlike hooks, it also cleans up after Ctrl-C.
-
-    Submodules of a layer get one too, for when they are called directly or recomputed alone.
-    """
-
-    def __init__(self, forward: Callable[..., Any], layer: Layer, is_outermost: bool) -> None:
-        self.__wrapped__, self.layer, self.is_outermost = forward, layer, is_outermost
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self.layer
-        if self.is_outermost and layer.schedule.dtype:
-            args, kwargs = map_tensors(layer.schedule.cast, (args, kwargs))
-        if layer.is_running:
-            return self.__wrapped__(*args, **kwargs)
-        return self._gathered(args, kwargs)
-
-    @modules.not_traced
-    def _gathered(self, args: Any, kwargs: Any) -> Any:
-        call = self.layer.enter()
-        try:
-            output = self.__wrapped__(*args, **kwargs)
-        finally:
-            self.layer.restore(call)
-        self.layer.finish(call, output)
-        return output
-
-
-def install(
-    root: nn.Module,
-    chosen: Collection[nn.Module],
-    axes: Mapping[str, frozenset[str]],
-    dtype: torch.dtype | None,
-) -> None:
-    """Make a layer of each of `chosen`, and one of the rest. `axes` is by parameter name.
-
-    A parameter belongs to the innermost layer that contains every module that holds it.
-    """
-    schedule = Schedule(dtype)
-    layers = {root: Layer(schedule, None)}
-    paths: dict[str, list[Layer]] = {}  # by submodule name, from the outermost
-    weights: dict[Tensor, Weight] = {}
-    homes: dict[Tensor, list[Layer]] = {}
-    for prefix, module in root.named_modules(remove_duplicate=False):
-        path = paths.get(prefix.rpartition(".")[0], [])
-        if module in chosen and module not in layers:
-            layers[module] = Layer(schedule, path[-1])
-        path = paths[prefix] = [*path, layers[module]] if module in layers else path
-        for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
-            weight = weights.setdefault(x, Weight([], axes[f"{prefix}.{name}".lstrip(".")]))
-            weight.slots.append((module, name))
-            homes[x] = [layer for layer in homes.get(x, path) if layer in path]
-    for x, weight in weights.items():
-        homes[x][-1].weights.append(weight)
-    for prefix, module in root.named_modules():
-        layer = paths[prefix][-1]
-        if module in layers or any(homes[x][-1] is layer for x in module.parameters()):
-            module.forward = _Forward(module.forward, layer, module in layers)
-
-
-def is_installed(root: nn.Module) -> bool:
-    return any(isinstance(module.forward, _Forward) for module in root.modules())

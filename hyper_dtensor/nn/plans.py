@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.nn import columns as _columns
 from hyper_dtensor.nn import experts as _experts
-from hyper_dtensor.nn import layers as _layers
-from hyper_dtensor.nn import patterns
+from hyper_dtensor.nn import patterns, wrapping
 from hyper_dtensor.nn.draft import Draft, ReadyPlan, split_further
 
 __all__ = [
@@ -26,7 +24,6 @@ __all__ = [
 ]
 
 _Names = str | Sequence[str]
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def data_parallel(axis: _Names = "dp") -> ReadyPlan:
@@ -52,10 +49,11 @@ def fully_sharded(
 
     def edit(draft: Draft) -> None:
         data_parallel(axis).edit(draft)
-        if _layers.is_installed(draft.root):
-            raise ShardingError("plan: the module, or a part of it, is fully sharded already")
+        if draft.is_fully_sharded or wrapping.is_installed(draft.root):
+            raise ShardingError("plan: a module takes one fully_sharded plan, for all of its axes")
+        draft.is_fully_sharded = True
         if layers is None:
-            chosen = _listed_layers(draft.root)
+            chosen = wrapping.listed_layers(draft.root)
         else:
             chosen = [draft.modules[name] for name in _submodules(draft, layers)]
         free = {
@@ -66,9 +64,7 @@ def fully_sharded(
             draft.placements[x] = split_further(draft.placements[x], x.shape, draft.mesh, axes)
         names = draft.mesh.names
         gathered = {n: frozenset(names[a] for a in free[x]) for n, x in draft.parameters.items()}
-        if any(getattr(each, "func", None) is _layers.install for each in draft.finishers):
-            raise ShardingError("plan: use one fully_sharded plan, with a tuple of mesh axes")
-        install = functools.partial(_layers.install, draft.root, set(chosen), gathered, dtype)
+        install = functools.partial(wrapping.install, draft.root, set(chosen), gathered, dtype)
         draft.finishers.append(install)
 
     return ReadyPlan(f"fully_sharded({axis!r})", edit, stage=2)
@@ -153,14 +149,3 @@ def expert_parallel(axis: str = "ep", *, experts: _Names = (), routed: bool = Fa
 def _submodules(draft: Draft, given: Any) -> list[str]:
     listed = given if isinstance(given, (tuple, list, set)) else [given]
     return [name for each in listed for name in patterns.select(each, "submodule", draft.modules)]
-
-
-def _listed_layers(module: nn.Module) -> list[nn.Module]:
-    """The items of the outermost containers that have parameters."""
-    found = []
-    for child in module.children():
-        if not isinstance(module, _CONTAINERS) or isinstance(child, _CONTAINERS[:2]):
-            found += _listed_layers(child)
-        elif next(child.parameters(), None) is not None:
-            found.append(child)
-    return found

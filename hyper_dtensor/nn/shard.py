@@ -201,4 +201,5 @@ def _follow(plan: Mapping[str, Any], draft: Draft) -> None:
     for name, key in patterns.winners(pinned).items():
         owner, _, port = name.partition(":")
         ports.check(draft.modules[owner], port, key)
-        draft.pins[draft.modules[owner], port] = activations.ToLayout(key, draft.mesh, plan[key])
+        pin = activations.ToLayout(key, draft.mesh, plan[key])
+        draft.pins[draft.modules[owner], port] = pin.move

@@ -12,11 +12,17 @@ from torch import Tensor
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with `fn` applied to its tensors. A container in which nothing changes is kept."""
+    return _mapped(fn, value)[0]
+
+
+def _mapped(fn: Callable[[Tensor], Any], value: Any) -> tuple[Any, bool]:
+    """Also says whether anything changed, since dynamo can't compare containers by identity."""
     if isinstance(value, Tensor):
-        return fn(value)
-    mapped = ((key, old, map_tensors(fn, old)) for key, old in parts_of(value).items())
-    changes = {key: new for key, old, new in mapped if new is not old}
-    return rebuilt(value, changes) if changes else value
+        new = fn(value)
+        return new, new is not value
+    found = {key: _mapped(fn, part) for key, part in parts_of(value).items()}
+    changes = {key: new for key, (new, is_changed) in found.items() if is_changed}
+    return (rebuilt(value, changes), True) if changes else (value, False)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -39,7 +45,7 @@ def rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
     if isinstance(value, tuple):
         items = {**parts_of(value), **changes}.values()
         return getattr(type(value), "_make", type(value))(items)
-    new = copy.copy(value)
+    new = value.copy() if type(value) in (dict, list) else copy.copy(value)  # dynamo needs this
     for key, part in changes.items():
         if isinstance(value, (Mapping, list)):
             new[key] = part

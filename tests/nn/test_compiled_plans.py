@@ -1,0 +1,54 @@
+"""Plans under `torch.compile`."""
+
+import copy
+
+import pytest
+import torch
+
+import hyper_dtensor as hd
+from hyper_dtensor import plans
+from training import Model, assert_same, tensor_parallel, token_loss
+
+pytestmark = pytest.mark.slow
+
+
+def compiled(mesh, plan, parts, **options):
+    """The number of graphs that two steps took."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    reference = copy.deepcopy(model := Model().double())
+    for part in parts(hd.shard_module(model, mesh, plan)):
+        part.compile(backend=backend, **options)
+    for step in range(2):
+        token_loss(model, step).backward()
+        token_loss(reference, step).backward()
+    assert_same(model, reference)
+    return len(graphs)
+
+
+def run(gloo, plan, parts, dp=1, **options):
+    return gloo(lambda m: compiled(m, plan, parts, **options), dp=dp, tp=2 // dp, timeout=280)[0]
+
+
+def test_a_model_with_pinned_activations_is_one_graph(gloo):
+    plan = [
+        tensor_parallel(),
+        plans.sequence_parallel(),
+        plans.data_parallel(),
+        {"head:output": ("dp", None, "tp")},
+    ]
+    assert run(gloo, plan, lambda model: [model], fullgraph=True) == 1
+
+
+def test_fully_sharded_layers_share_one_graph(gloo):
+    plan = [tensor_parallel(), plans.fully_sharded()]
+    assert run(gloo, plan, lambda model: model.layers, dp=2) == 1
+
+
+def test_a_fully_sharded_model_compiled_as_a_whole(gloo):
+    assert run(gloo, plans.fully_sharded(), lambda model: [model], dp=2) < 5
