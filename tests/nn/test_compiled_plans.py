@@ -17,8 +17,8 @@ def compiled(mesh, plan, parts, **options):
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        graphs.append(torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+        return graphs[-1]
 
     torch.compiler.reset()
     reference = copy.deepcopy(model := Model().double())
