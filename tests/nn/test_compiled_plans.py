@@ -35,14 +35,15 @@ def run(gloo, plan, parts, dp=1, **options):
     return gloo(lambda m: compiled(m, plan, parts, **options), dp=dp, tp=2 // dp, timeout=280)[0]
 
 
-def test_a_model_with_pinned_activations_is_one_graph(gloo):
+def test_a_model_with_pinned_activations_has_no_graph_break(gloo):
     plan = [
         tensor_parallel(),
         plans.sequence_parallel(),
         plans.data_parallel(),
         {"head:output": ("dp", None, "tp")},
     ]
-    assert run(gloo, plan, lambda model: [model], fullgraph=True) == 1
+    # torch compiles the model's own pre-hook, which splits the batch, by itself.
+    assert run(gloo, plan, lambda model: [model], fullgraph=True) == 2
 
 
 def test_fully_sharded_layers_share_one_graph(gloo):

@@ -184,9 +184,15 @@ def test_fused_weight_with_grouped_queries():
     def body(mesh):
         plan = plans.tensor_parallel(rows="out", fused={"qkv": 4})
         report = assert_trains_alike(GroupedQueries(), mesh, plan, lambda m, _: m(x).sin().sum())
-        return report.collectives[0].op
+        return summary(report)
 
-    assert "attention" in simulate(body, tp=2)[0]  # so cutting the parts moved nothing
+    assert_expected_inline(
+        simulate(body, tp=2)[0],
+        """\
+1 forward all_to_all over tp for _scaled_dot_product_flash_attention_for_cpu
+1 forward all_reduce over tp for tensor_parallel
+2 backward all_to_all over tp for _scaled_dot_product_flash_attention_for_cpu_backward""",
+    )
 
 
 def test_columns_and_rows_of_convolutions():
