@@ -17,6 +17,7 @@ from torch import Tensor
 from hyper_dtensor import _compat, comm
 from hyper_dtensor._compat import observing
 from hyper_dtensor.comm.failure import by_rank
+from hyper_dtensor.comm.world import World
 from hyper_dtensor.debug import reference, replicas
 from hyper_dtensor.debug.whole import Whole, digest, whole
 from hyper_dtensor.errors import ShardingError
@@ -125,6 +126,10 @@ def _is_free(schema: Schema, tensors: Sequence[Tensor]) -> bool:
     """Whether one rank may run the op alone, as when it logs a loss that it holds whole."""
     sharded = [x for x in tensors if isinstance(x, Held)]
     if not sharded or schema.packet in ("detach", "_has_compatible_shallow_copy_type"):
+        return True
+    # Autocast casts a weight under a lock that simulated ranks share, so none may wait in there.
+    is_weight = sharded[0].is_leaf and sharded[0].requires_grad
+    if schema.packet == "_to_copy" and is_weight and World.simulated:
         return True
     are_whole = all(alias.known_total(x)._spec.is_replicated for x in sharded)
     return are_whole and all(x.ndim == 0 for x in tensors) and not schema.written

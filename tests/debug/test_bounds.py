@@ -183,8 +183,8 @@ def growth(work, warm_up, count):
 
 
 def shapes(mesh):
-    def work(i):
-        x = hd.ones(2 + i // 400, 1 + i % 400, device_mesh=mesh, placements=("dp", None))
+    def work(i):  # small integers are shared, so caches would grow as the sizes left them behind
+        x = hd.empty(1000 + i, device_mesh=mesh, placements=("dp",), dtype=torch.uint8).zero_()
         if i % 8 == 0:
             x.full_tensor()
 

@@ -368,6 +368,13 @@ def workspaces(mesh):
     F.ctc_loss(scores.log_softmax(2), targets, [12, 8, 6], [4, 2, 1]).backward()
 
 
+def autocast(mesh):
+    weight = placed(mesh, (8, 4), None, "tp").requires_grad_()
+    with torch.autocast("cpu"):
+        loss = F.linear(placed(mesh, (6, 4), "dp", None), weight).softmax(1).square().sum()
+    loss.backward()
+
+
 def aliases(mesh):
     x = placed(mesh, (6, 4), "dp", "tp")
     view = x.view(3, 8)
@@ -387,7 +394,7 @@ def submeshes(mesh):
 
 
 @pytest.mark.parametrize(
-    "program", [cancelling, not_finite, ties, randomness, workspaces, aliases, submeshes]
+    "program", [cancelling, not_finite, ties, randomness, workspaces, autocast, aliases, submeshes]
 )
 def test_no_false_alarm(program):
     def body(mesh):
