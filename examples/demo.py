@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -98,6 +99,8 @@ def main() -> int:
         sys.exit(f"--text: {error}")
     if len(data) <= LENGTH:
         sys.exit(f"--text: {args.text} has {len(data)} bytes, and training needs {LENGTH + 1}")
+    if os.environ.get("RANK", "0") == "0":
+        print("Starting. A first run compiles native replay, which takes a minute.", flush=True)
     return 0 if train(hd.init_mesh(dp=-1, tp=2), data, args.steps) else 1
 
 
