@@ -28,6 +28,11 @@ def is_stand_in(tensor: Tensor) -> bool:
     return isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
+def is_compiling_here() -> bool:
+    """Whether this thread is compiling a frame, at any stage."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_written(tensor: Tensor) -> bool:
     """Whether the graph that is being traced has written this stand-in."""
     return isinstance(tensor, FunctionalTensor) and torch._functionalize_has_data_mutation(
@@ -104,7 +109,13 @@ def in_graph(function: F) -> F:
 def allow_as_constant(cls: Any, source: Callable[[Any], tuple[str, dict[str, type]]]) -> None:
     """Let graphs hold instances of `cls`. `source` gives one's code and the names that it uses."""
     cls.__fx_repr__ = source
-    opaque_object.register_opaque_type(cls, typ="value")
+    # torch 2.11 demands a metaclass that only reference types need.
+    names = vars(opaque_object)
+    demanded, names["OpaqueBaseMeta"] = names.get("OpaqueBaseMeta"), type
+    try:
+        opaque_object.register_opaque_type(cls, typ="value")
+    finally:
+        names["OpaqueBaseMeta"] = demanded
 
 
 def real_object(value: Any) -> Any:

@@ -98,7 +98,8 @@ class Traceable(Held):
 
     @property
     def _shard(self) -> Tensor:
-        if not compiler.is_stand_in(self._local):
+        """Up to date when a graph runs. Compiling must not communicate: a rank may do it alone."""
+        if not compiler.is_stand_in(self._local) and not compiler.is_compiling_here():
             alias.settle(self, "a compiled graph")
         return self._local
 

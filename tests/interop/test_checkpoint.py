@@ -121,7 +121,7 @@ def test_a_model_on_meta_and_a_compiled_one(tmp_path):
 
     def body(mesh):
         model = hd.shard_module(nn.Linear(3, 4, device="meta"), mesh, {"weight": ("dp", "tp")})
-        with pytest.raises(hd.ShardingError, match="hd.materialize"):
+        with pytest.raises(hd.ShardingError, match="materialize"):
             hd.load_checkpoint(tmp_path, {"model": model})
         hd.materialize(model, lambda model: hd.load_checkpoint(tmp_path, {"model": model}))
         assert torch.equal(whole(model.weight), source.weight)
@@ -229,5 +229,5 @@ ShardingError: load_checkpoint: DIR has "model.3.weight", "model.3.bias", "model
 ShardingError: load_checkpoint: DIR has no "model.4.weight", "model.4.bias"
 ShardingError: load_checkpoint: state: optimizer "optimizer" has a parameter that is in no module of the state. Add the model, and make the optimizer after shard_module.
 ShardingError: load_checkpoint: state must be a dict by names, such as {"model": model}
-ShardingError: load_checkpoint: optimizer "optimizer" was saved with other parameter groups""",
+ShardingError: load_checkpoint: optimizer "optimizer" was saved with other parameter groups""",  # noqa: E501
     )

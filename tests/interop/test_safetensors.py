@@ -158,7 +158,7 @@ ShardingError: load_safetensors: DIR has "scale", which the model lacks
 ShardingError: load_safetensors: "weight" is of shape [3, 2] in DIR/model.safetensors, but of shape [2, 3] here
 ShardingError: load_safetensors: DIR/index.json is no JSON index with a "weight_map": 'weight_map'
 FileNotFoundError: load_safetensors: [Errno 2] No such file or directory: 'DIR/gone.safetensors'
-ShardingError: load_safetensors: DIR/model.safetensors has no "scale", though index.json says so""",
+ShardingError: load_safetensors: DIR/model.safetensors has no "scale", though index.json says so""",  # noqa: E501
     )
     save_file({"weight": torch.ones(2, 3), "scale": torch.ones(1)}, file)
     assert hd.load_safetensors(file, nn.Linear(3, 2), strict=False) == (["bias"], ["scale"])
