@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hyper_dtensor import _compat, comm
+from hyper_dtensor import _compat
 from hyper_dtensor._compat import Op
-from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.rules.schema import Schema
-from hyper_dtensor.runtime import counter, graph_ops, holder
+from hyper_dtensor.runtime import counter, generators, holder
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 
@@ -54,8 +50,8 @@ def _fill(schema: Schema, named: dict[str, Any]) -> Tensor:
     (_, *args), kwargs = schema.unbind(named)
     if x.is_meta:
         return x
-    with _agreed(x._spec.mesh, kwargs["generator"], x.device):
-        if counter.is_enabled():
+    with generators.drawing(x._spec.mesh, kwargs["generator"], x.device) as is_per_shard:
+        if is_per_shard:
             trial = torch.empty(1, dtype=x.dtype, device="cpu")
             schema.op(trial, *args, generator=torch.Generator())  # checks the arguments
             x.copy_(counter.draw(schema.packet, x, args, kwargs["generator"]))
@@ -106,69 +102,21 @@ def _dropout(schema: Schema, named: dict[str, Any]) -> Any:
     keep = torch.empty_like(x, dtype=torch.bool)
     if train == [False] or x.is_meta:
         return x.clone(), keep.fill_(True)
-    if counter.is_enabled():
-        mask = keep.bernoulli_(1 - p)
-    else:
-        with _agreed(x._spec.mesh, None, x.device):
+    assert isinstance(keep, Held)
+    with generators.drawing(x._spec.mesh, None, x.device) as is_per_shard:
+        if is_per_shard:
+            mask: Tensor = counter.draw("bernoulli_", keep, [1 - p], None)
+        else:
             kept, mask = schema.op(_whole_like(x).fill_(1), p, *train)
-        if mask.dtype == torch.bool:
-            mask = keep.copy_(mask)
-        else:  # Ascend's bit mask stays whole, since only its own kernels can read it
-            keep.copy_(kept != 0)
+    if mask.dtype == torch.bool:
+        mask = keep.copy_(mask)
+    else:  # Ascend's bit mask stays whole, since only its own kernels can read it
+        keep.copy_(kept != 0)
     return x * keep * (1 / (1 - p) if p < 1 else 0.0), mask
 
 
 def run_replicated(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     named = runner.schema.bind(args, kwargs)
     device = holder.local_of(next(runner.schema.walk(named, Held))[2]).device
-    with _agreed(runner.plan.call.mesh, named.get("generator"), device):
+    with generators.drawing(runner.plan.call.mesh, named.get("generator"), device):
         return runner(args, kwargs)
-
-
-@contextlib.contextmanager
-def _agreed(mesh: Mesh, generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
-    """Draw from the first rank's generator state, if the ranks' states differ.
-
-    States are compared through the store. On an accelerator that would stall the host, so there it
-    is skipped while the generator has moved only by sharded draws.
-    """
-    if len(mesh.ranks) > 1:
-        graph_ops.check_generators(mesh)  # only while a graph is being traced
-    if len(mesh.ranks) == 1 or not _has_readable_state(device):
-        yield
-        return
-    source = generator or _compat.default_generator(device)
-    known = comm.this_rank().setdefault("generator states", {})
-    own = source.get_state()
-    digest = _digest(own)
-    is_known = device.type != "cpu" and known.get(mesh) == digest
-    if is_known or len(set(comm.meet(mesh, "a random op", digest))) == 1:
-        yield
-        known[mesh] = _digest(source.get_state()) if device.type != "cpu" else None
-        return
-    warnings.warn(
-        "the ranks' random generators differ, so sharded tensors draw from the first rank's; "
-        "call torch.manual_seed with one seed on every rank to get one device's values",
-        stacklevel=1,
-    )
-    is_first = not any(mesh.coordinate)
-    state = comm.meet(mesh, "a random op", own.tolist() if is_first else None)[0]
-    source.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
-    known[mesh] = None
-    try:
-        yield
-    finally:
-        if not is_first:
-            source.set_state(own)
-
-
-def _has_readable_state(device: torch.device) -> bool:
-    if device.type == "meta" or _compat.is_tracing():
-        return False
-    if device.type == "cuda":
-        return not torch.cuda.is_current_stream_capturing()
-    return device.type == "cpu" or hasattr(torch.get_device_module(device), "default_generators")
-
-
-def _digest(state: Tensor) -> int:
-    return zlib.crc32(_compat.as_bytes(state))

@@ -293,6 +293,8 @@ class Blanks:
         return f"{sizes}, {steps}, {self.rng.choice([None, 0, 1, 2])}"
 
     def reinterpreted(self):
+        if self.tensor.is_inference():  # torch would forget that, and allow writes
+            return ""
         if self.tensor.is_complex():
             return self.rng.choice([".real", ".imag", ".view(torch.float32)"])
         if self.tensor.is_floating_point():

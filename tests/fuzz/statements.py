@@ -69,7 +69,7 @@ FUNCTIONS = _lines("""
     {x}.sum({dims}, keepdim={flag})
     {x}.sum({dims}, keepdim={flag})
     {x}.amax({dims}, keepdim={flag})
-    {x}.min()
+    {x}.detach().min()
     {x}.max({dim}, {flag})[{end}]
     {x}.argmin({dim})
     {x}.argmax()

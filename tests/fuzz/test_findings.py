@@ -53,3 +53,8 @@ def test_ranks_with_empty_shards_refuse_a_dtype_too(dtype, misuse):
     with pytest.raises(RuntimeError) as caught:
         misuse(x)
     yield caught.type
+
+
+@like_one_device(a=3)
+def test_stepped_slice_of_blocks_of_one():
+    yield put(numbers(2, 3), [Shard(1, blocks=3)])[:, 2::3]

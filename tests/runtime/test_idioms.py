@@ -18,7 +18,9 @@ idiom = IDIOMS.append  # each takes x [3, 5, 8], w [7, 8] and ids [3, 5], which 
 @idiom
 def rotary_embedding_in_place(x, w, ids):
     q, angle = x * 1, torch.outer(torch.arange(5.0), torch.arange(2.0))
-    turned = torch.view_as_complex(q[..., :4].reshape(3, 5, 2, 2).clone()) * torch.polar(angle + 1, angle)
+    turned = torch.view_as_complex(q[..., :4].reshape(3, 5, 2, 2).clone()) * torch.polar(
+        angle + 1, angle
+    )
     q[..., :4] = torch.view_as_real(turned).flatten(2)
     return torch.stack([-q[..., 1::2], q[..., ::2]], -1).flatten(-2)
 
@@ -139,14 +141,20 @@ def policy_gradient(x, w, ids):
     for t in reversed(range(5)):
         advantage[:, t] = running = x[:, t, 0] + 0.9 * running
     noise = distributions.Normal(x, w[0].exp()).rsample()
-    return policy.log_prob(ids) * (advantage - advantage.mean()) / advantage.std(), policy.entropy(), noise
+    return (
+        policy.log_prob(ids) * (advantage - advantage.mean()) / advantage.std(),
+        policy.entropy(),
+        noise,
+    )
 
 
 @idiom
 def vision(x, w, ids):
     image = x.permute(2, 0, 1)[None].contiguous(memory_format=torch.channels_last)
     features = nn.BatchNorm2d(7)(F.conv2d(image, w[..., None, None], padding=1))
-    features = F.interpolate(F.max_pool2d(F.relu(features, True), 2), scale_factor=2.0, mode="bilinear")
+    features = F.interpolate(
+        F.max_pool2d(F.relu(features, True), 2), scale_factor=2.0, mode="bilinear"
+    )
     return features * features.new_empty(1, 7, 1, 1).bernoulli_(0.8).div_(0.8)
 
 
@@ -175,7 +183,9 @@ def metrics(x, w, ids):
 @pytest.mark.parametrize("fragment", IDIOMS, ids=lambda fragment: fragment.__name__)
 def test_idiom(fragment, seed):
     rng, source = random.Random(seed), torch.Generator().manual_seed(seed)
-    values = [torch.randn(shape, generator=source, requires_grad=True) for shape in ((3, 5, 8), (7, 8))]
+    values = [
+        torch.randn(shape, generator=source, requires_grad=True) for shape in ((3, 5, 8), (7, 8))
+    ]
     values.append(torch.randint(7, (3, 5), generator=source))
     axes = rng.choice([{"a": 2, "b": 2}, {"a": 3}])
     layouts = [random_placements(rng, t.shape, list(axes.values()), t.dtype) for t in values]

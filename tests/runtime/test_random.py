@@ -135,6 +135,20 @@ def test_per_shard_values_ignore_the_layout(draw, mean, std):
     )
 
 
+@pytest.mark.parametrize("forward", [False, True])
+@pytest.mark.parametrize("dropout", [F.dropout, lambda x: torch.native_dropout(x, 0.5, True)[0]])
+def test_recomputation_keeps_the_first_mode(dropout, forward):
+    def body(mesh):
+        x = hd.ones(7, 6, device_mesh=mesh, placements=("dp", "tp"), requires_grad=True)
+        with hd.shard_random(forward):
+            y = checkpoint(dropout, x, use_reentrant=False)
+        with hd.shard_random(not forward):
+            y.sum().backward()
+        assert torch.equal(x.grad, y)
+
+    hd.simulate(body)
+
+
 def test_per_shard_draws_allocate_nothing_of_the_whole_size():
     class Sizes(TorchDispatchMode):
         largest = 0

@@ -105,7 +105,7 @@ def _sliced(dim: Dim, taken: range) -> Dim | None:
         return product([*dim, Factor(0)])
     if taken.step > 1:
         # With other edges, the tensor's strides could allow a reshape that a shard's don't.
-        if inner > 1 or any(edge % taken.step for edge in head.edges):
+        if len(dim) > 1 or any(edge % taken.step for edge in head.edges):
             return None
         return product(
             [
