@@ -188,7 +188,8 @@ def shapes(mesh):
         if i % 8 == 0:
             x.full_tensor()
 
-    return growth(work, 40_000, 100_000)
+    # Native replay empties its cache when that is full, so both readings are at one fill level.
+    return growth(work, 40_000, 7 * native.MAX_RECIPES)
 
 
 def scalars(mesh):
