@@ -1,6 +1,6 @@
 """`as_strided`, which addresses the storage that a tensor would have on one device.
 
-Autograd calls it for every write to a view, so windows that are slices of the base stay sharded.
+A window that is a slice of the base stays sharded. Any other gathers the base into a linked copy.
 """
 
 from __future__ import annotations

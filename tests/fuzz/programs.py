@@ -414,6 +414,10 @@ class Blanks:
     def leaf(self):
         return self.rng.choice([n for n, x in self.live.items() if x.is_leaf and x.requires_grad])
 
+    def owner(self):
+        """torch can't replay a subclass's view of a view that was made a leaf: see limits.md."""
+        return self.rng.choice([name for name, x in self.live.items() if x._base is None])
+
     def sharded(self):
         """A plain tensor can't become an alias of a sharded one, so take one that surely isn't."""
         names = [line.partition(" = put(")[0] for line in self.writer.lines]
