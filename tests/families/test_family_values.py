@@ -42,8 +42,12 @@ def check(name, seeds, axes, run=simulate):
         rng = random.Random(f"{name} {seed}")
         layouts = [draw_layout(rng, x, axes.values()) if torch.is_tensor(x) else None for x in args]
         inputs = [(x, layout) if layout else x for x, layout in zip(args, layouts, strict=True)]
+
+        def body(mesh, inputs=inputs):
+            assert_like_one_device(program, mesh, *inputs)
+
         try:
-            run(lambda mesh, i=inputs: assert_like_one_device(program, mesh, *i), **axes)
+            run(body, **axes)
         except Exception as error:
             raise AssertionError(f"in the layouts {layouts}") from error
 
