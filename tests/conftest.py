@@ -20,7 +20,7 @@ processes, so prefer four ranks. To expect an error on every rank, put `pytest.r
     python(*args)                       the same without a launcher
 
 Mark a test that takes many seconds `@pytest.mark.slow`: only `make test-all` runs it. `make test`
-runs everything twice, with HYPER_DTENSOR_NATIVE=0 and 1.
+runs everything twice, with HYPER_DTENSOR_NATIVE=0 and 1. Test files need unique names.
 """
 
 import pytest

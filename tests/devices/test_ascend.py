@@ -53,6 +53,7 @@ def test_init_mesh_picks_npu_and_hccl(ascend):
     assert ascend(body) == [("npu", "hccl")] * 4
 
 
+@pytest.mark.slow
 def test_collectives(ascend):
     def body(mesh):
         dtypes = [torch.bool, torch.bfloat16]
@@ -102,7 +103,10 @@ def attention_inputs(layout, batch, heads, key_heads):
         yield values(*shape), tuple(None if a == "tp" and count == 1 else a for a in axes)
 
 
-@pytest.mark.parametrize("name", ["npu_fusion_attention", "npu_fusion_attention_v3"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("npu_fusion_attention", marks=pytest.mark.slow), "npu_fusion_attention_v3"],
+)
 def test_fused_attention_in_every_layout(ascend, name):
     def attend(layout, heads, **options):
         if layout == "TND":
