@@ -45,6 +45,17 @@ def is_surveyed(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and not tracer()
 
 
+def notes() -> dict[str, Any] | None:
+    """A place for notes that lasts for one pass over the graph, or None outside such a pass."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return mode and vars(mode).setdefault("_hyper_dtensor", {})  # type: ignore[return-value]
+
+
+def memory_of(stand_in: Any) -> int:
+    """Equal for the stand-ins of inputs that share memory."""
+    return torch._from_functional_tensor(stand_in.elem).untyped_storage()._cdata
+
+
 def tracer() -> Any:
     """What records the graph that is being traced, or None."""
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,8 +23,6 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, dense_strides
 from hyper_dtensor.plan.route import Step
 from hyper_dtensor.runtime import transfer, watch
-
-_checked: weakref.WeakKeyDictionary[Any, set[Mesh]] = weakref.WeakKeyDictionary()
 
 
 def start(cause: watch.Cause, moves: Sequence[transfer.Move]) -> Callable[[], list[Tensor]]:
@@ -83,8 +80,8 @@ def _geometry(steps: Sequence[Step]) -> tuple[list[int], tuple[int, ...]]:
 
 def check_generators(mesh: Mesh) -> None:
     """Have the graph that is being traced compare the ranks' generators, once per call."""
-    if (tracer := compiler.tracer()) and mesh not in _checked.setdefault(tracer, set()):
-        _checked[tracer].add(mesh)
+    if (notes := compiler.notes()) is not None and _name(mesh) not in notes:
+        notes[_name(mesh)] = "is checked"
         _AGREE(_name(mesh))
 
 

@@ -63,8 +63,23 @@ def _relate(shard: Tensor, outline: Outline, shape: Sequence[int]) -> None:
     for dim, whole, local in zip(outline.dims, shape, shard.shape, strict=True):
         if len(dim) == 1:
             count = math.prod(dim[0].counts)
+            if count > 1 and whole < 2 * count:  # torch fixes sizes 0 and 1, so all ranks must
+                int(whole)
             rest = symbolic.example(whole) - count * symbolic.example(local)
             compiler.assume(whole == count * local + rest)
+
+
+def _is_being_described(x: Held) -> bool:
+    return compiler.is_compiling_here() and not compiler.is_stand_in(x._local)
+
+
+def _note_input(shard: Tensor, is_tied: bool) -> None:
+    """Inputs that share memory are tied too: a graph takes them for separate tensors."""
+    setattr(shard, _INPUT, is_tied)
+    if compiler.is_surveyed(shard) and (notes := compiler.notes()) is not None:
+        first = notes.setdefault("inputs", {}).setdefault(compiler.memory_of(shard), shard)
+        for each in (first, shard) if first is not shard else ():
+            setattr(each, _INPUT, True)
 
 
 def _check_edge(x: Held) -> None:
@@ -74,8 +89,8 @@ def _check_edge(x: Held) -> None:
         return
     if getattr(x._local, _INPUT, False) and compiler.is_written(x._local):
         raise ShardingError(
-            f"a compiled function can't write its input {x._spec}: that has been read through a "
-            "collective, by a view or a reduction, whose result would go stale. Pass a clone()."
+            f"a compiled function can't write its input {x._spec}: another input, a linked view "
+            "or a finished reduction depends on it, and would go stale. Pass a clone()."
         )
     if x._cell and alias.is_linked(x) and hasattr(alias.lineage(x._cell)[-1].root, _INPUT):
         raise ShardingError(
@@ -107,6 +122,14 @@ class Traceable(Held):
     def _shard(self, shard: Tensor) -> None:
         holder.rebind(self, holder.new(shard, self._spec))
 
+    # To the compiler an input is no view: replaying one would plan with made-up sizes.
+
+    def _is_view(self) -> bool:
+        return not _is_being_described(self) and super()._is_view()
+
+    def storage_offset(self) -> Any:
+        return 0 if _is_being_described(self) else super().storage_offset()
+
     def __tensor_flatten__(self) -> tuple[list[str], Outline]:
         if compiler.is_stand_in(self._shard):
             _check_edge(self)
@@ -121,7 +144,7 @@ class Traceable(Held):
         if compiler.is_stand_in(shard):
             symbolic.take_sizes_from_inputs()
             _relate(shard, outline, shape)
-            setattr(shard, _INPUT, outline.is_tied)
+            _note_input(shard, outline.is_tied)
         return holder.new(shard, outline.spec(shape, strides, shard.dtype))
 
     def __coerce_tangent_metadata__(self) -> Held:
