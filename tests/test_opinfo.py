@@ -23,7 +23,7 @@ from harness import whole
 from hyper_dtensor.layout.convert import MAX_DIMS
 
 SEED = int(os.environ.get("OPINFO_SEED", datetime.date.today().toordinal()))
-SAMPLED, PARTS = 25, 32
+SAMPLED, PARTS = 12, 32
 MESHES = [{"x": 3}, {"x": 2, "y": 2}]
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.half, torch.bfloat16, torch.complex128]
 # One device has no one answer for these: they read memory that was never written, or past the

@@ -74,6 +74,8 @@ class Schema:
     @property
     def is_harmless(self) -> bool:
         """Whether an extra call on scratch tensors goes unnoticed, as far as we can know."""
+        if any("pivots" in name for name in self.tensors):  # LAPACK follows them unchecked
+            return False
         return "::" not in self.packet and not self.has_tag("nondeterministic_seeded")
 
     def has_tag(self, tag: str) -> bool:

@@ -22,7 +22,7 @@ def placements(program, mesh, *inputs):
 
 def test_expand(ranks):
     def body(mesh):
-        x, other = (torch.randn(5, 1, 3), ("dp", None, "tp")), torch.empty(2, 5, 4, 3)
+        x, other = (torch.randn(5, 1, 3), ("dp", None, "tp")), torch.randn(2, 5, 4, 3)
         assert placements(lambda x: x.expand(2, -1, 4, 3), mesh, x) == (S(1), S(3))
         assert placements(torch.Tensor.expand_as, mesh, x, other) == (S(1), S(3))
         split = (other, ("dp", None, "tp", None))

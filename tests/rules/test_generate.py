@@ -109,7 +109,7 @@ def test_the_rules_module_is_current():
 @reference_only
 def test_the_reference_names_each_kind():
     lines = generate.reference(generate.load()).splitlines()
-    wanted = ("mm", "_softmax", "rot90", "bernoulli", "histc", "linear", "add_")
+    wanted = ("mm", "_softmax", "rot90", "bernoulli", "hash_tensor", "linear", "add_")
     found = [line for name in wanted for line in lines if line.startswith(f"| `{name}` |")]
     assert_expected_inline(
         "\n".join(found),
@@ -118,5 +118,5 @@ def test_the_reference_names_each_kind():
 | `_softmax` | coded, row | `{dim:_} -> {dim:_}` |
 | `rot90` | decomposes |  |
 | `bernoulli` | random |  |
-| `histc` | replicated |  |""",
+| `hash_tensor` | replicated |  |""",
     )

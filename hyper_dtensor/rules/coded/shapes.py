@@ -60,8 +60,12 @@ def _joined(dims: Sequence[Dim]) -> Dim | None:
 def slice_backward(call: Call) -> Decision | None:
     grad, out = call.first, call.output
     d = call["dim"] % out.ndim
-    if not grad.is_split(d) or grad.shape == out.shape:
+    if not grad.is_split(d):
         return None
+    if grad.shape == out.shape:  # with no `range`, which would fix a symbolic size
+        source, whole_shard = grad.placed(grad.dims, _sums(grad)), list(grad.local_shape)
+        same = {"input_sizes": whole_shard, "start": 0, "end": whole_shard[d], "step": 1}
+        return Strategy([source], [out.placed(grad.dims, source.partial)], lambda _: same)
     taken = range(out.shape[d])[call["start"] : call["end"] : call["step"]]
     dim = grad.dims[d]
     if taken.step > 1 or grad.numel == 0 or size_of(dim) != len(taken):
