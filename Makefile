@@ -50,7 +50,7 @@ clean:
 
 $(VENV)/.runtime: pyproject.toml
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q --disable-pip-version-check "torch==$(TORCH)" -e ".[examples]"
+	$(VENV)/bin/python -m pip install -q --disable-pip-version-check "torch==$(TORCH)" -e ".[demo]"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime

@@ -111,7 +111,7 @@ class GrouplessMesh(DeviceMesh):
     """A DeviceMesh as `rank` sees it, with no process group behind it."""
 
     def __init__(self, device_type: str, mesh: Any = None, *, rank: int, **options: Any) -> None:
-        self._rank = rank
+        self._rank, self._dim_group_names = rank, []  # which torch.compile asks for
         super().__init__(device_type, mesh, _init_backend=False, _rank=rank, **options)
 
     @property

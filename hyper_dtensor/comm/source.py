@@ -21,6 +21,14 @@ def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
 
+def user_level() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's line."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def user_line(frame: FrameType | None = None) -> str:
     """`file:line` of the innermost frame outside this package and torch."""
     frame = frame or sys._getframe(1)

@@ -18,6 +18,7 @@ from hyper_dtensor.comm.backends import NATIVE_BACKENDS
 from hyper_dtensor.comm.exit import own_the_exit
 from hyper_dtensor.comm.meshes import current_world, mesh_of
 from hyper_dtensor.comm.processes import DEFAULT_TIMEOUT, process_world
+from hyper_dtensor.comm.source import user_level
 from hyper_dtensor.comm.world import World
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import check_grid
@@ -104,7 +105,7 @@ def _single_rank_shape(axes: dict[str, int]) -> tuple[int, ...]:
     least = math.prod(abs(count) for count in axes.values() if type(count) is int) or 1
     if math.prod(mesh_shape(axes, least)) > 1:
         message = f"{_spelled(axes)} runs as one rank, since torchrun did not start this process"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=user_level())
     return (1,) * len(axes)
 
 

@@ -158,8 +158,9 @@ def test_without_a_launcher_there_is_one_rank(alone):
     with pytest.raises(hd.ShardingError, match="torchrun --nproc_per_node 4"):
         hd.init_mesh(dp=2, tp=2)
     assert not dist.is_initialized()
-    with pytest.warns(UserWarning, match="dp=-1, tp=2 runs as one rank"):
+    with pytest.warns(UserWarning, match="dp=-1, tp=2 runs as one rank") as caught:
         mesh = hd.init_mesh(dp=-1, tp=2, device="cpu")
+    assert caught[0].filename == __file__
     assert mesh.shape == (1, 1)
     assert hd.distribute_tensor(torch.arange(3), mesh, ("tp",)).sum().item() == 3
     check_reductions(mesh, (0, 1), [torch.float32])
