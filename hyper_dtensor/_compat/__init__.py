@@ -169,6 +169,7 @@ def with_version_counter(tensor: Tensor, like: Tensor | None = None) -> Tensor:
         return found
 
 
+is_view: Callable[[Tensor], bool] = tensor_base._is_view
 is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 
 

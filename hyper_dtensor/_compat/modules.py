@@ -33,6 +33,10 @@ def become(old: Tensor, new: Tensor) -> bool:
     return True
 
 
+def set_hooks(x: Any, gradient: dict[int, Any], accumulation: dict[int, Any]) -> None:
+    x._backward_hooks, x._post_accumulate_grad_hooks = gradient or None, accumulation or None
+
+
 def move_memory(target: Tensor, source: Tensor) -> None:
     """Give the emptied storage of `target` the bytes of `source`, a dense tensor to be dropped."""
     empty, full = target.untyped_storage(), source.untyped_storage()

@@ -93,7 +93,9 @@ class Layer:
         self.key: list[Any] = []
         self.live: list[tuple[Weight, Held]] = []
         self.copies: list[Held] = []
-        self.versions: list[int] | None = None  # the parameters', while the copies are in use
+        self.versions: list[Any] | None = (
+            None  # the parameters' stamps, while the copies are in use
+        )
         self.wait: Callable[[], list[Held]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -135,6 +137,8 @@ class Layer:
     def start(self) -> None:
         if self.versions is None:
             self._look()
+            for _, x in self.live:
+                alias.borrow(x)  # so that a write through `.data` moves its stamp
             self.versions = self.stamp()
             with torch.no_grad():
                 shards = [self.schedule.cast(x) for _, x in self.live]
@@ -156,7 +160,11 @@ class Layer:
             for copy in self.copies:
                 self._empty(copy)
 
-    def stamp(self) -> list[int]:
+    def stamp(self) -> list[Any]:
+        cells = [holder.cell_of(x) for _, x in self.live]
+        return [(cell, _compat.version(cell.root)) for cell in cells]
+
+    def autograd_versions(self) -> list[int]:
         return [_compat.version(x) for _, x in self.live]
 
     # Forward
@@ -244,14 +252,14 @@ class _BeforeBackward:
     """A hook on the outputs of one call of a layer, which acts on the first gradient to arrive."""
 
     def __init__(self, layer: Layer) -> None:
-        self.layer, self.versions, self.backward_id = layer, layer.stamp(), -1
+        self.layer, self.versions, self.backward_id = layer, layer.autograd_versions(), -1
         self.__torch_unserializable__ = True
 
     def __call__(self, grad: Tensor) -> None:
         if self.backward_id == _compat.backward_id():
             return
         self.backward_id = _compat.backward_id()
-        if self.layer.stamp() != self.versions:
+        if self.layer.autograd_versions() != self.versions:
             raise RuntimeError(
                 "a fully sharded parameter needed for gradient computation has been modified by an "
                 "inplace operation since the forward pass"

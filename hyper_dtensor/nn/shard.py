@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -100,13 +101,19 @@ def _successor(old: Tensor, data: Tensor) -> Tensor:
     new = nn.Parameter(data, requires_grad=False)
     attributes = {k: v for k, v in vars(old).items() if k not in ("_local", "_spec", "_cell")}
     vars(new).update(attributes)
-    result = (old if modules.become(old, new) else new).requires_grad_(requires_grad)
-    registers = result.register_hook, result.register_post_accumulate_grad_hook
-    for found, register in zip(hooks, registers, strict=True):
-        for hook in found.values():
-            is_ours = getattr(hook, "__module__", "").startswith("hyper_dtensor.")
-            if requires_grad and not is_ours:
-                register(hook)
+    result = old if modules.become(old, new) else new
+    if result is new:
+        warnings.warn(
+            "shard_module had to replace a parameter object, because a graph or a weak reference "
+            "holds it. An optimizer that was made before won't train it: make it afterwards.",
+            stacklevel=1,
+        )
+    for found in hooks:
+        for key, hook in list(found.items()):
+            if getattr(hook, "__module__", "").startswith("hyper_dtensor."):
+                del found[key]
+    modules.set_hooks(result, *hooks)  # the same tables, so that their handles still work
+    result.requires_grad_(requires_grad)
     if grad is not None and not grad.is_meta:
         result.grad = torch.empty_like(data).copy_(grad)
     return result

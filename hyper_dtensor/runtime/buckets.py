@@ -91,6 +91,9 @@ class Reducer:
         bucket = _Bucket(nbytes) if nbytes >= LARGE_BYTES else self._with_room(key, nbytes)
         if is_staged:
             shard = bucket.stage(shard, spec)
+        elif target is not None:  # the source is not ours, and a later hook may write it
+            with _compat.below_autograd():
+                shard = buffers.duplicate(shard)
         adds, stays = target is not None, is_staged and len(steps) == 1 and spec.order == goal.order
         if target is None:
             target = holder.new(shard if stays else buffers.blank(goal, shard.device), goal)

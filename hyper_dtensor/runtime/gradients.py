@@ -25,13 +25,16 @@ from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 
 _KEY = "hyper_dtensor.accumulating"
+# Attributes of a gradient: that the user set it, and its memory from before `accumulating`.
+_PRESET, _HOME = "_is_preset", "_home"
 
 
 @contextlib.contextmanager
 def accumulating() -> Iterator[None]:
     """A context in which `backward()` leaves gradients unreduced: for all but the last micro-batch.
 
-    The next backward pass outside it reduces the sum. A gradient that is read earlier is right too.
+    The next backward pass outside it reduces the sum. A `.grad` that is read earlier is right too,
+    but views that were taken of it catch up only then.
     """
     before = _compat.get_inherited(_KEY)
     _compat.set_inherited(_KEY, True)
@@ -65,10 +68,25 @@ def _finish(leaf: Any) -> None:
     grad, own = leaf.grad, leaf._spec
     if grad is None or grad.layout != torch.strided or _compat.get_inherited(_KEY):
         return
+    if _PRESET in vars(grad):
+        return
     if not isinstance(grad, Held) or grad._spec.mesh is not own.mesh or grad.requires_grad:
-        leaf.grad = boundary.redistribute(grad, own.reduced, buckets.CAUSE)
+        _compat.tensor_base.grad.__set__(
+            leaf, boundary.redistribute(grad, own.reduced, buckets.CAUSE)
+        )
+    elif (home := vars(grad).pop(_HOME, None)) is not None:
+        total: Any = moves.current(grad.detach(), "backward")
+        holder.rebind(grad, home.zero_())
+        buckets.reducer().add(total, grad)
     elif grad._spec.partial or grad._spec.dims != own.dims:
-        leaf.grad = _placed(grad, own)
+        holder.rebind(grad, _placed(grad, own))
+
+
+def set_grad(leaf: Held, grad: Tensor | None) -> None:
+    """A gradient that the user sets keeps its memory and layout, if others may share it."""
+    _compat.tensor_base.grad.__set__(leaf, grad)
+    if grad is not None and (not isinstance(grad, Held) or _compat.is_view(grad)):
+        vars(grad)[_PRESET] = True
 
 
 def _placed(grad: Held, own: Spec) -> Held:
@@ -100,10 +118,10 @@ def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
         return False
     if target._spec.partial or not _compat.is_accumulating_into(target):
         return False
-    if _compat.get_inherited(_KEY) and source._spec.partial:  # the sum so far becomes a term
-        holder.rebind(
-            target, moves.copy_as(target, source._spec.with_strides(target.stride()), buckets.CAUSE)
-        )
+    if _compat.get_inherited(_KEY) and source._spec.partial and _PRESET not in vars(target):
+        vars(target).setdefault(_HOME, target.detach())
+        as_term = source._spec.with_strides(target.stride())
+        holder.rebind(target, moves.copy_as(target, as_term, buckets.CAUSE))
         target.add_(source)
     else:
         buckets.reducer().add(source, target)

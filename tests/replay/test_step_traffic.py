@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
-from harness import whole
+from harness import assert_like_one_device, whole
 from hyper_dtensor.runtime import buckets
 from llama import Config, Llama
 
@@ -174,3 +174,47 @@ def test_one_rank_alone_can_read_the_loss_after_backward(ranks):
 
     first, *others = ranks(body, dp=4)
     assert others == [first] * 3
+
+
+def test_accumulation_takes_a_gradient_before_a_later_hook_changes_it():
+    def program(x, w, h):
+        for _ in range(2):
+            z = h * 1
+            z.register_hook(lambda grad: grad.clamp_(-0.1, 0.1))
+            (x @ (w + z)).square().sum().backward()
+        return w.grad, h.grad
+
+    def body(mesh):
+        x, w, h = torch.randn(5, 6), *(torch.randn(6, 4, requires_grad=True) for _ in range(2))
+        inputs = (x, ("dp", None)), (w, ("dp", None)), (h, (None, None))
+        assert_like_one_device(program, mesh, *inputs, atol=1e-4, rtol=1e-4)
+
+    hd.simulate(body, dp=2)
+
+
+@pytest.mark.parametrize("kind", ["view of a buffer", "plain", "held", "view of the held"])
+def test_a_gradient_that_the_user_holds_stays_the_gradient(kind):
+    def run(model, x):
+        weight, seen = model[0].weight, []
+        model(x).sum().backward()
+        held = weight.grad.view(-1) if kind == "view of the held" else weight.grad
+        if kind == "plain":
+            held = weight.grad = torch.zeros(7, 5)
+        elif kind == "view of a buffer":
+            held = weight.new_zeros(40)
+            weight.grad = held[5:].view(7, 5)
+        for _ in range(2):
+            held.zero_()
+            with hd.accumulating():
+                model(x).sum().backward()
+            model(x).sum().backward()
+            seen += [whole(held).clone(), whole(weight.grad).clone()]
+        return seen
+
+    def body(mesh):
+        model, sharded = twins(mesh, {"0.weight": ("tp", None)})
+        x = torch.randn(7, 5)
+        got = run(sharded, hd.distribute_tensor(x, mesh, ("dp", None)))
+        torch.testing.assert_close(got, run(model, x))
+
+    hd.simulate(body, dp=2, tp=2)
