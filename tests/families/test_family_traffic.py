@@ -96,6 +96,16 @@ _log_softmax_backward_data: all_reduce f64[7@dp, 1] +tp -> f64[7@dp, 1]""",
     )
 
 
+def test_a_byte_label_is_not_taken_for_the_ignored_one():
+    def body(mesh):
+        labels = torch.tensor([0, 156], dtype=torch.uint8)  # 156 is -100 as a byte
+        logits = hd.zeros(2, 200, device_mesh=mesh, placements=("x", None))
+        want = F.cross_entropy(torch.zeros(2, 200), labels)
+        torch.testing.assert_close(F.cross_entropy(logits, labels).full_tensor(), want)
+
+    hd.simulate(body, x=2)
+
+
 def test_a_half_precision_mean_survives_a_total_that_overflows():
     def body(mesh):
         x = hd.distribute_tensor(torch.full((9000, 2), -20.0, dtype=torch.half), mesh, ("x", None))

@@ -82,7 +82,7 @@ def _nll_mean(
 ) -> tuple[Tensor, Tensor]:
     """The total loss over the total weight. One collective carries both."""
     losses = schema.op(x, target, weight, NONE, ignore_index)[0]
-    counted = target != ignore_index
+    counted = target.long() != ignore_index
     if weight is not None:
         counted = torch.where(counted, weight[target.long() * counted], 0)
     wide = torch.promote_types(x.dtype, torch.float32)  # in half precision the totals overflow
