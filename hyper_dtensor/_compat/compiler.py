@@ -35,9 +35,8 @@ def is_compiling_here() -> bool:
 
 def is_written(tensor: Tensor) -> bool:
     """Whether the graph that is being traced has written this stand-in."""
-    return isinstance(tensor, FunctionalTensor) and torch._functionalize_has_data_mutation(
-        tensor.elem
-    )  # type: ignore[attr-defined]
+    has_write: Any = vars(torch)["_functionalize_has_data_mutation"]
+    return isinstance(tensor, FunctionalTensor) and has_write(tensor.elem)
 
 
 def is_surveyed(tensor: Tensor) -> bool:
@@ -48,7 +47,7 @@ def is_surveyed(tensor: Tensor) -> bool:
 def notes() -> dict[str, Any] | None:
     """A place for notes that lasts for one pass over the graph, or None outside such a pass."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
-    return mode and vars(mode).setdefault("_hyper_dtensor", {})  # type: ignore[return-value]
+    return mode and vars(mode).setdefault("_hyper_dtensor", {})
 
 
 def memory_of(stand_in: Any) -> int:

@@ -124,12 +124,11 @@ class _Sources(dict[Any, Any]):
     def __init__(self, tracer: Any) -> None:
         from torch.fx.experimental import proxy_tensor, sym_node
 
-        self.tracer, self.torch = tracer, proxy_tensor
+        self.tracer = tracer
+        self.torch: Any = proxy_tensor
         for node, proxy in tracer.symnode_tracker.sym_node_dict.items():
             if node.expr.is_Symbol:
-                self[node.expr] = proxy_tensor._SympyExprTrackerValue(
-                    proxy, sym_node.wrap_node(node)
-                )
+                self[node.expr] = self.torch._SympyExprTrackerValue(proxy, sym_node.wrap_node(node))
 
     def __setitem__(self, expr: Any, source: Any) -> None:
         self.setdefault(expr, source)

@@ -27,7 +27,7 @@ def to_dtensor(tensor: ShardedTensor) -> DTensor:
     """
     if not isinstance(tensor, ShardedTensor):
         raise TypeError(f"to_dtensor: expected a ShardedTensor, not {type(tensor).__name__}")
-    return _Convert.apply(tensor, _export, from_dtensor)  # type: ignore[no-any-return]
+    return _Convert.apply(tensor, _export, from_dtensor)
 
 
 def from_dtensor(tensor: DTensor) -> ShardedTensor:
@@ -38,7 +38,7 @@ def from_dtensor(tensor: DTensor) -> ShardedTensor:
         raise TypeError(f"from_dtensor: expected a DTensor, not {type(tensor).__name__}")
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return _import(tensor)
-    return _Convert.apply(tensor, _import, to_dtensor)  # type: ignore[no-any-return]
+    return _Convert.apply(tensor, _import, to_dtensor)
 
 
 class _Convert(torch.autograd.Function):
@@ -101,6 +101,8 @@ def _placement(x: DTensor, axis: int) -> Placement | None:
         if getattr(q, "dim", None) == p.dim
     }
     later = [a for a in sizes if a > axis and type(x.placements[a]).__name__ == "Shard"]
-    is_nested = len(later) == len(sizes) - 1 and math.prod(map(sizes.get, later)) == p.split_factor
+    is_nested = (
+        len(later) == len(sizes) - 1 and math.prod(sizes[a] for a in later) == p.split_factor
+    )
     is_even = x.shape[p.dim] % math.prod(sizes.values()) == 0
     return Shard(p.dim, order=1) if is_nested and is_even else None

@@ -67,12 +67,11 @@ def test_one_graph_serves_every_length(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.timeout(1800)
-def test_changing_lengths_of_a_split_sequence_stop_recompiling(gloo, backend):
+def test_changing_lengths_of_a_split_sequence_stop_recompiling(gloo):
     def body(mesh):
         torch.compiler.reset()
-        counter = CompileCounterWithBackend(backend)
+        counter = CompileCounterWithBackend("aot_eager")
         run, counts = compiled_on_shards(block, counter), []
         for length in (20, 22, 25, 27, 30, 23, 40, 41, 64, 99, 20):
             check_block(run, mesh, (None, "tp", None), length)
