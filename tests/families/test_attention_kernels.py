@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import hyper_dtensor as hd
-from cases import real
+from family_cases import real
 from harness import assert_like_one_device
 from hyper_dtensor.rules.schema import schema_of
 

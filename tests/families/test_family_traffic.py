@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import hyper_dtensor as hd
-from cases import grouped, ints, mask, real
+from family_cases import grouped, ints, mask, real
 from harness import assert_like_one_device
 from hyper_dtensor.runtime import watch
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hyper_dtensor as hd
-from cases import FAMILIES
+from family_cases import FAMILIES
 from harness import assert_like_one_device
 from hyper_dtensor.debug.simulate import simulate
 
