@@ -40,11 +40,19 @@ def save_checkpoint(
     data. With `wait=False` they are copied and then written in the background. The future's
     `result()` waits for that, and so does the next save or load.
     """
+    from hyper_dtensor._compat.checkpoints import flatten_state_dict
+
     _finish_earlier_save()
     with together.failing_together("save_checkpoint"):
         _check_state(state)
-        folder, values = Path(path), {key: states.to_save(key, state) for key in state}
+        folder, values = (
+            Path(path),
+            {key: states.to_save(state[key], (key,), state) for key in state},
+        )
         _refuse_meta(values)
+        for name, value in flatten_state_dict(values)[0].items():
+            if not isinstance(value, Tensor):
+                states.check_pickle(name, value)
         folder.mkdir(parents=True, exist_ok=True)
     if len(folders := set(together.meet("save_checkpoint", str(folder)))) > 1:
         names = together.some_of(sorted(folders))
@@ -75,24 +83,26 @@ def load_checkpoint(path: str | os.PathLike[str], state: dict[str, Any]) -> None
 
     from hyper_dtensor._compat import checkpoints
 
+    def read(blanks: dict[str, Any]) -> None:
+        with _first_failure():
+            dcp.load(blanks, storage_reader=checkpoints.Reader(folder), no_dist=True)
+
     _finish_earlier_save()
     with together.failing_together("load_checkpoint"):
         _check_state(state)
         folder = Path(path)
         metadata = _checked_metadata(folder)
-        saved = _by_entry(metadata)
-        if missing := [key for key in state if key not in saved and not _is_empty(key, state)]:
-            known = together.some_of(list(saved))
-            raise ShardingError(f"{folder} has no {together.some_of(missing)}, only {known}")
-        parts = {key: states.to_load(key, state, saved.get(key, {})) for key in state}
-        values = {key: blank for key, (blank, _) in parts.items()}
-        _refuse_meta(values)
-        _check_fit(folder, metadata, values)
-    with together.failing_together("load_checkpoint"), _first_failure():
-        dcp.load(values, storage_reader=checkpoints.Reader(folder), no_dist=True)
     with together.failing_together("load_checkpoint"):
-        for key, (_, restore) in parts.items():
-            restore(values[key])
+        places = metadata.planner_data or {}
+        saved = {tuple(places.get(n, [n])): x for n, x in metadata.state_dict_metadata.items()}
+        loading = states.Loading(state, saved, read)
+        restore = loading.parts(state, ())
+        _refuse_meta(loading.blanks)
+        _check_fit(folder, saved, state, loading.blanks)
+    with together.failing_together("load_checkpoint"):
+        read(loading.blanks)
+    with together.failing_together("load_checkpoint"):
+        restore()
 
 
 def _check_state(state: Any) -> None:
@@ -200,26 +210,15 @@ def _checked_metadata(folder: Path) -> Any:
     return metadata
 
 
-def _by_entry(metadata: Any) -> dict[str, dict[tuple[Any, ...], Any]]:
-    found: dict[str, dict[tuple[Any, ...], Any]] = {}
-    for name, facts in metadata.state_dict_metadata.items():
-        key, *path = (metadata.planner_data or {}).get(name, [name])
-        found.setdefault(key, {})[tuple(path)] = facts
-    return found
-
-
-def _is_empty(key: str, state: Mapping[str, Any]) -> bool:
-    return isinstance(value := states.to_save(key, state), Mapping) and not value
-
-
-def _check_fit(folder: Path, metadata: Any, values: dict[str, Any]) -> None:
-    from hyper_dtensor._compat.checkpoints import flatten_state_dict
-
-    wanted, _ = flatten_state_dict(values)
-    saved, paths = metadata.state_dict_metadata, metadata.planner_data or {}
+def _check_fit(
+    folder: Path, places: Mapping[states.Place, Any], state: Any, wanted: dict[str, Any]
+) -> None:
+    saved = {states.name_of(place): facts for place, facts in places.items()}
     if missing := [name for name in wanted if name not in saved]:
-        raise ShardingError(f"{folder} has no {together.some_of(missing)}")
-    if extra := [name for name, path in paths.items() if path[0] in values and name not in wanted]:
+        entries = together.some_of(sorted({place[0] for place in places}))
+        raise ShardingError(f"{folder} has no {together.some_of(missing)}. It has {entries}.")
+    asked = [states.name_of(place) for place in places if place[0] in state]
+    if extra := sorted(set(asked) - wanted.keys()):
         raise ShardingError(f"{folder} has {together.some_of(extra)}, which the state lacks")
     for name, x in wanted.items():
         shape = getattr(saved[name], "size", None)

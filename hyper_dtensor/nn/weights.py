@@ -88,10 +88,24 @@ def _match(
                 f"but of shape {list(x.shape)} here"
             )
         sources[names[0]] = source
-        for name in found:
+        for name in dict.fromkeys(found):
+            if name != found[0] and not _agree(source, stored[name], x):
+                raise ShardingError(
+                    f'"{found[0]}" and "{name}" differ in the files, but are tied in the model'
+                )
             unused.pop(name, None)
     ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     return sources, missing, [n for n in unused if not any(re.search(p, n) for p in ignored)]
+
+
+def _agree(a: Stored, b: Stored, x: Tensor) -> bool:
+    """Whether they have the same bytes where this rank holds `x`."""
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if not isinstance(x, Held):
+        return torch.equal(a.mapped(), b.mapped())
+    held = blocks.blocks_of(x._spec).values()
+    return all(torch.equal(each.of_whole(a.mapped()), each.of_whole(b.mapped())) for each in held)
 
 
 def _read(source: Stored, x: Tensor) -> None:

@@ -3,6 +3,8 @@
 import random
 import shutil
 import signal
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +76,52 @@ def test_a_resumed_run_matches_an_uninterrupted_one(tmp_path, optimizer, steps):
     others = hd.simulate(lambda mesh: resumed(mesh, hd.plans.fully_sharded("x")), x=3)
     for losses in (others[0], resumed(None)):
         assert losses == pytest.approx(expected, rel=1e-4)
+
+
+def test_objects_inside_containers_are_filled_in_place(tmp_path):
+    def nested(state):
+        rest = {"opts": [state["optimizer"]], "more": ({3: state["schedule"]}, state["random"])}
+        return {"nets": {"g": state["model"]}, **rest}
+
+    def body(mesh):
+        train(first := training(mesh, {"0.weight": ("dp", "tp")}), 2)
+        hd.save_checkpoint(tmp_path, nested(first) | {"average": nn.Linear(1, 1)})
+        expected = train(first, 5)
+        hd.load_checkpoint(tmp_path, nested(second := training(mesh)))
+        assert train(second | {"step": 2}, 5) == pytest.approx(expected, rel=1e-4)
+
+    hd.simulate(body)
+
+
+def test_plain_data_is_replaced(tmp_path):
+    data = [{1: 2}, {"loss": [1.0]}, {"a": {}}, [{"l": 1}], Counter([3]), {}, (1, 2), None]
+    blanks = [{1: 0}, {}, None, [], Counter(), {"old": 1}, (), 5]
+
+    def state(values, fill):
+        beside_a_tensor = {1: torch.full([2], fill), 2: values[0]}
+        return {str(i): x for i, x in enumerate(values)} | {"mixed": beside_a_tensor}
+
+    hd.save_checkpoint(tmp_path, state(data, 1))
+    hd.load_checkpoint(tmp_path, loaded := state(blanks, 0))
+    assert repr(loaded) == repr(state(data, 1))
+
+
+def test_what_a_pickle_would_lose_is_refused_and_a_refused_load_changes_nothing(tmp_path):
+    def body(mesh):
+        state = training(mesh, {"0.weight": ("dp", "tp")})
+        hd.save_checkpoint(tmp_path, state)
+        model = state["model"]
+        for hidden in (model[0].weight, state["optimizer"]):
+            with pytest.raises(hd.ShardingError, match='"box" would be pickled with a'):
+                hd.save_checkpoint(tmp_path, {"box": SimpleNamespace(x=hidden)})
+        nn.init.zeros_(model[0].weight)
+        with pytest.raises(hd.ShardingError, match="other parameters or groups"):
+            hd.load_checkpoint(tmp_path, state | {"optimizer": torch.optim.AdamW([model[0].bias])})
+        assert not model[0].weight.any()
+        hd.load_checkpoint(tmp_path, state)
+        assert model[0].weight.all()
+
+    hd.simulate(body)
 
 
 def test_random_layouts(tmp_path):
@@ -223,11 +271,11 @@ ShardingError: load_checkpoint: DIR/.metadata is damaged: pickle data was trunca
 ShardingError: load_checkpoint: DIR/DATA is missing. Every rank must see the whole folder.
 ShardingError: load_checkpoint: DIR/DATA is truncated: it has 5 of N bytes
 ShardingError: load_checkpoint: "model.0.weight" is of shape [7, 5] in DIR, but of shape [8, 5] here
-ShardingError: load_checkpoint: DIR has no "loader", only "model", "optimizer", "step", "schedule", "random"
+ShardingError: load_checkpoint: DIR has no "loader". It has "model", "optimizer", "random", "schedule", "step".
 ShardingError: load_checkpoint: "step" is no tensor in DIR, but of shape [] here
-ShardingError: load_checkpoint: DIR has "model.3.weight", "model.3.bias", "model.3.unused", which the state lacks
-ShardingError: load_checkpoint: DIR has no "model.4.weight", "model.4.bias"
-ShardingError: load_checkpoint: state: optimizer "optimizer" has a parameter that is in no module of the state. Add the model, and make the optimizer after shard_module.
+ShardingError: load_checkpoint: DIR has "model.3.bias", "model.3.unused", "model.3.weight", which the state lacks
+ShardingError: load_checkpoint: DIR has no "model.4.weight", "model.4.bias". It has "model", "optimizer", "random", "schedule", "step".
+ShardingError: load_checkpoint: optimizer "optimizer" has a parameter that is in no module of the state. Add the model.
 ShardingError: load_checkpoint: state must be a dict by names, such as {"model": model}
-ShardingError: load_checkpoint: optimizer "optimizer" was saved with other parameter groups""",  # noqa: E501
+ShardingError: load_checkpoint: optimizer "optimizer" was saved with other parameters or groups""",  # noqa: E501
     )

@@ -164,6 +164,20 @@ ShardingError: load_safetensors: DIR/model.safetensors has no "scale", though in
     assert hd.load_safetensors(file, nn.Linear(3, 2), strict=False) == (["bias"], ["scale"])
 
 
+def test_tied_weights_must_agree_in_the_files(tmp_path):
+    def body(mesh):
+        model = nn.Sequential(nn.Embedding(4, 2), nn.Embedding(4, 2))
+        model[1].weight = model[0].weight
+        hd.shard_module(model, mesh, {"0.weight": ("tp", None)})
+        assert hd.load_safetensors(tmp_path / "equal", model) == ([], [])
+        with pytest.raises(hd.ShardingError, match="differ in the files, but are tied"):
+            hd.load_safetensors(tmp_path / "untied", model)
+
+    save_file({"0.weight": torch.eye(4, 2), "1.weight": torch.eye(4, 2)}, tmp_path / "equal")
+    save_file({"0.weight": torch.eye(4, 2), "1.weight": torch.zeros(4, 2)}, tmp_path / "untied")
+    hd.simulate(body, tp=2)
+
+
 def test_a_folder_that_cannot_be_written_fails_on_every_rank(tmp_path):
     (tmp_path / "file").touch()
 
