@@ -119,6 +119,9 @@ def in_graph(function: F) -> F:
 def allow_as_constant(cls: Any, source: Callable[[Any], tuple[str, dict[str, type]]]) -> None:
     """Let graphs hold instances of `cls`. `source` gives one's code and the names that it uses."""
     cls.__fx_repr__ = source
+    if register := getattr(opaque_object, "register_custom_class", None):  # from torch 2.14
+        register(cls, typ="constant")
+        return
     # torch 2.11 demands a metaclass that only reference types need.
     names = vars(opaque_object)
     demanded, names["OpaqueBaseMeta"] = names.get("OpaqueBaseMeta"), type
