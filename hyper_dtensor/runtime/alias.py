@@ -52,6 +52,7 @@ class State:
     writes: int = 0
     is_watched: bool = False  # there are linked copies
     is_borrowed: bool = False  # autograd may have saved the root as a plain tensor
+    is_blind: bool = False  # others may write the root, and no version counter would tell
     parent: Cell | None = None
     link: Link | None = None
     loans: list[Loan] = field(default_factory=list)
@@ -127,6 +128,14 @@ def borrow(x: Held) -> None:
     base = lineage(holder.cell_of(x))[-1]
     _state(base).is_borrowed = True
     _regate(base)
+
+
+def adopt(x: Held) -> None:
+    """Record that the shard of `x` is memory that its maker still has."""
+    if x._local.is_inference():
+        _state(holder.cell_of(x)).is_blind = True
+    else:
+        borrow(x)
 
 
 def settle(x: Tensor, op: str) -> None:
@@ -233,6 +242,8 @@ def remember(x: Held, total: Tensor) -> None:
     """Keep the shard of `x` after its reduction, until the next write to any alias."""
     cell, spec = holder.cell_of(x), x._spec
     state = _state(cell)
+    if state.is_blind:
+        return
     cell.version = _compat.version(cell.root)
     covers_root = (spec.numel, spec.dtype) == (cell.spec.numel, cell.spec.dtype)
     if covers_root and spec.is_dense and cell.spec.is_dense:

@@ -56,9 +56,7 @@ class FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec) -> Held:
         ctx.spec = spec
-        x = _adopt(local, spec)
-        alias.borrow(x)
-        return x
+        return _adopt(local, spec)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:

@@ -93,6 +93,10 @@ def _is_set_to(x: Tensor, other: Tensor) -> bool:
     return bases[0] is bases[1] and geometry[0] == geometry[1]
 
 
+def _can_become(x: Tensor, other: Tensor) -> bool:
+    return type(x) is type(other) and x.is_meta == other.is_meta
+
+
 def _flipped(flip: Callable[[Tensor], Tensor], x: Held) -> Held:
     """A lazy conjugate or negation, as a linked copy that holds the real values."""
     spec = x._spec
@@ -120,7 +124,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "set_": _set,
     "is_set_to": _is_set_to,
     "is_same_size": lambda x, other: x.shape == other.shape,
-    "_has_compatible_shallow_copy_type": lambda x, other: type(x) is type(other),
+    "_has_compatible_shallow_copy_type": _can_become,
     "_conj": functools.partial(_flipped, torch.conj_physical),
     "_neg_view": functools.partial(_flipped, torch.neg),
     "_pack_padded_sequence": _packed_sequence,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor import _compat, comm
-from hyper_dtensor._compat import dispatching
+from hyper_dtensor._compat import conversions, dispatching
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.convert import placements_of
 from hyper_dtensor.layout.named import Layout, layout_of, resolve
@@ -111,6 +111,8 @@ class ShardedTensor(traceable.Traceable, Checkpointable):
             local = local.to(comm.device_of(home))
         spec = assembly.spec_of_shards(local, home, placements, shape, stride, run_check)
         result: ShardedTensor = boundary.from_local(local, spec)
+        if not _compat.is_tracing():
+            alias.adopt(result)
         return result
 
     def to_local(self, grad_placements: Any = None) -> Tensor:
@@ -167,6 +169,9 @@ class ShardedTensor(traceable.Traceable, Checkpointable):
         holder.rebind(self, self._as_data(value))
 
     requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)
+    grad = property(
+        _compat.tensor_base.grad.__get__, gradients.set_grad, _compat.tensor_base.grad.__delete__
+    )
     data = property(_compat.tensor_base.data.__get__, _set_data)
 
     def _as_data(self, value: Tensor) -> Held:
@@ -254,4 +259,5 @@ class ShardedTensor(traceable.Traceable, Checkpointable):
 
 Held.concrete = ShardedTensor
 _compat.allow_foreach(ShardedTensor)
+conversions.convert_in_place(ShardedTensor)
 traceable.keep_dynamo_out(ShardedTensor)

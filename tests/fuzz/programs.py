@@ -154,6 +154,9 @@ class Writer:
             return
         if template in statements.WRITES and not is_writable(blanks.tensor):
             return
+        frozen = [name for name, x in blanks.live.items() if x.is_inference()]
+        if any(f"{name}.{alias}" in line for name in frozen for alias in ("data", "detach")):
+            return  # torch forgets that these are inference tensors, and allows writes to them
         code = compile(line.removeprefix("yield "), "<program>", "exec")
         before = self.snapshot()
         try:

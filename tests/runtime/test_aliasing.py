@@ -35,10 +35,13 @@ VIEWS = {
 in_each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
-@in_each_layout
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("both", "partial") else pytest.param(n, marks=pytest.mark.slow) for n in LAYOUTS],
+)
 @like_one_device()
-def test_writes_reach_every_view(layout):
-    x = put(numbers(5, 6), layout)
+def test_writes_reach_every_view(name):
+    x = put(numbers(5, 6), LAYOUTS[name])
     views = [view(x) for view in VIEWS.values()]
     for i, view in enumerate(views):
         view.mul_(2).add_(1).clamp_(-9, 9)
@@ -243,6 +246,28 @@ def test_overwriting_a_saved_tensor_raises(write):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     yield x
+
+
+def test_from_local_stays_in_step_with_the_tensor_that_it_adopts():
+    def body(mesh):
+        x, from_local = (
+            hd.zeros(4, 4, device_mesh=mesh, placements=("x", None)),
+            hd.ShardedTensor.from_local,
+        )
+        row = x[1]
+        from_local(x.to_local(), mesh, x.placements).add_(1)
+        assert row.tolist() == [1] * 4
+        saved = torch.ones(3)
+        loss = (saved * torch.ones(3, requires_grad=True)).sum()
+        from_local(saved, mesh).mul_(5)
+        with pytest.raises(RuntimeError, match="modified"):
+            loss.backward()
+        with torch.inference_mode():
+            term = torch.ones(1)
+            total = from_local(term, mesh, [Partial()])
+            assert (total.item(), term.add_(1).item(), total.item()) == (2, 2, 4)
+
+    hd.simulate(body, x=2)
 
 
 def test_overwriting_a_saved_shard_raises():

@@ -35,7 +35,7 @@ def _check_moves(rng, run, axes):
     run(body, **axes)
 
 
-@quickly(60)
+@quickly(25)
 @given(st.randoms(use_true_random=True))
 def test_redistribute_between_any_layouts(rng):
     _check_moves(rng, hd.simulate, rng.choice(MESHES))

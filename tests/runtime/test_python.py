@@ -83,6 +83,19 @@ def test_module_conversions_keep_parameters_sharded(swap):
 
 
 @like_one_device()
+def test_module_conversions_keep_hooks_attributes_and_graphs():
+    layer, calls = nn.Linear(6, 5, bias=False), []
+    layer.weight = nn.Parameter(put(layer.weight, ("tp", None)))
+    layer.weight.register_hook(lambda grad: grad * 3)
+    layer.weight.no_decay = True
+    loss = layer(put(numbers(3, 6), ("dp", None))).sum()
+    layer.cpu().float()
+    layer.weight.register_post_accumulate_grad_hook(lambda _: calls.append(1))
+    loss.backward()
+    yield layer.double().weight.grad, layer.weight.no_decay, calls
+
+
+@like_one_device()
 def test_conversions():
     x = put(numbers(2, 3, 4, 5), ("dp", "tp", None, None))
     yield (
