@@ -1,7 +1,7 @@
 """Every private or version-dependent torch API that the Python code uses.
 
 Those for operators, wrapper tensors and autograd are here, and the rest in submodules.
-Tried on torch 2.13.
+Tried on torch 2.11 to 2.14.
 """
 
 from __future__ import annotations

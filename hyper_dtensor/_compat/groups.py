@@ -1,4 +1,4 @@
-"""Private process-group and DeviceMesh APIs. Tried on torch 2.13."""
+"""Private process-group and DeviceMesh APIs. Tried on torch 2.11 to 2.14."""
 
 from __future__ import annotations
 
