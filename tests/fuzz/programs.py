@@ -157,6 +157,9 @@ class Writer:
         frozen = [name for name, x in blanks.live.items() if x.is_inference()]
         if any(f"{name}.{alias}" in line for name in frozen for alias in ("data", "detach")):
             return  # torch forgets that these are inference tensors, and allows writes to them
+        has_conjugates = any(".conj()" in earlier for earlier in self.lines)
+        if has_conjugates and ("as_strided" in line or "resize_" in line):
+            return  # see docs/limits.md
         code = compile(line.removeprefix("yield "), "<program>", "exec")
         before = self.snapshot()
         try:
@@ -184,6 +187,8 @@ def is_tame(x):
     """Whether the values are small multiples of 1/4, or not finite."""
     if x.numel() > MOST_ELEMENTS or x.ndim > 5:
         return False
+    if x.requires_grad and x._base is not None and not x._base.requires_grad:
+        return False  # see docs/limits.md
     try:
         twins.facts(x)
     except RuntimeError:  # autograd has given up on this view
@@ -416,10 +421,6 @@ class Blanks:
 
     def leaf(self):
         return self.rng.choice([n for n, x in self.live.items() if x.is_leaf and x.requires_grad])
-
-    def owner(self):
-        """torch can't replay a subclass's view of a view that was made a leaf: see limits.md."""
-        return self.rng.choice([name for name, x in self.live.items() if x._base is None])
 
     def sharded(self):
         """A plain tensor can't become an alias of a sharded one, so take one that surely isn't."""

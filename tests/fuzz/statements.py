@@ -167,7 +167,8 @@ METADATA = _lines("""
     {x}.resize_({small}, {small}).fill_(1)
     torch.mul({y}.detach().clone(), 2, out={x}.resize_(0))
     {x}.detach_()
-    {owner}.requires_grad_()
+    {x}.requires_grad_({flag})
+    {x}.requires_grad_()
     {sharded}.data = {sharded}.data
     {sharded}.set_({sharded})
 """)
