@@ -112,7 +112,7 @@ def _fake_mode_class() -> Any:
 
     class Mode(FakeTensorMode):
         # Else a CUDA build without a GPU gets a fake CUDA device that dies with this thread.
-        avoid_device_init = property(lambda _: False)  # type: ignore[assignment]
+        avoid_device_init = property(lambda _: False)
 
     return Mode
 
