@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_dtensor import _compat, comm
+from hyper_dtensor._compat import symbolic
 from hyper_dtensor._compat.compiler import Opaque, in_graph
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout import convert
@@ -21,6 +22,7 @@ from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.nn.data import checksum
 from hyper_dtensor.nn.patterns import blaming
+from hyper_dtensor.nn.stamps import stamp, watched
 from hyper_dtensor.runtime import boundary, holder
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, tensors_in
@@ -91,18 +93,20 @@ class Region(Opaque):
     @in_graph
     def enter(self, x: Tensor) -> Tensor:
         """Column layers that read one tensor share its gather, and its gradient's reduction."""
-        key = (id(x), _compat.version(x), torch.is_grad_enabled())
-        if self._last[:1] != (key,):
-            self._last = (key, x, self._whole(x))
+        if not isinstance(x, Held):
+            return x
+        if self._last[:1] != (_identity(x),):
+            made = self._whole(x)
+            self._last = (_identity(x), x, made)
         whole: Tensor = self._last[2]
         return whole
 
-    def _whole(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Held):
-            return x
+    def _whole(self, x: Held) -> Tensor:
         goal = along(spec_within(self.mesh, x), self.axis, None)
         whole: Tensor = boundary.redistribute(x, goal, _COLUMNS)
-        if whole is x and x.requires_grad and torch.is_grad_enabled():
+        if whole is not x:
+            watched(x)
+        elif x.requires_grad and torch.is_grad_enabled():
             whole = _ReduceGradient.apply(x, self)
         return whole
 
@@ -122,6 +126,13 @@ class Region(Opaque):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": ()}
+
+
+def _identity(x: Held) -> tuple[Any, ...]:
+    """All that must stay the same for a gather of `x` to be used again."""
+    values = holder.cell_of(x), id(x._spec), symbolic.offset_of(x), stamp(x)
+    tracking = _compat.version(x), x.requires_grad, x.grad_fn, torch.is_grad_enabled()
+    return id(x), values, tracking
 
 
 class _ReduceGradient(torch.autograd.Function):

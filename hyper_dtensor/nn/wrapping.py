@@ -48,9 +48,9 @@ class _Forward:
         try:
             output = self.__wrapped__(*args, **kwargs)
         finally:
-            self.layer.restore(call)
             for each in hidden:
                 vars(each.module)["forward"] = each
+            self.layer.restore(call)
         self.layer.finish(call, output)
         return output
 

@@ -1,0 +1,149 @@
+"""Gathered copies of a fully sharded layer's weights, which hold memory only while in use.
+
+Freeing empties their storage, so saved views don't keep it alive. A freed copy is marked pending,
+and any op that touches it gathers it again, from the tensor that it was made for.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyper_dtensor._compat import modules
+from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.layout.dim import restricted
+from hyper_dtensor.nn.stamps import stamp, watched
+from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves
+from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watch import Cause
+
+_CAUSE = Cause("fully_sharded", "its layer is about to run", is_explicit=True)
+
+
+def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.to(dtype) if dtype and x.is_floating_point() else x
+
+
+class Source(NamedTuple):
+    """A weight, and the names of the mesh axes to gather it over."""
+
+    tensor: Held
+    axes: frozenset[str]
+
+
+class Copies:
+    """The copies of one choice of `sources`. `on_start` is told whenever they take memory."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        dtype: torch.dtype | None,
+        on_start: Callable[[Copies], None],
+    ) -> None:
+        self.sources, self.dtype, self.on_start = [x for x, _ in sources], dtype, on_start
+        for x in self.sources:
+            alias.borrow(x)  # which gives it the state that `_place` reads
+        self.places = list(map(_place, self.sources))
+        self.tensors = [_blank(source, dtype) for source in sources]
+        self.own_stamps = list(map(watched, self.tensors))
+        self.source_stamps: list[Any] | None = None  # while they have memory
+        self.wait: Callable[[], list[Held]] | None = None
+        self._empty()
+
+    def are_of(self, tensors: Sequence[Held]) -> bool:
+        return list(map(id, tensors)) == list(map(id, self.sources)) and self.have_sources()
+
+    def have_sources(self) -> bool:
+        """`p.data = ...` takes a source away."""
+        return self.places == list(map(_place, self.sources))
+
+    def are_current(self) -> bool:
+        return (
+            self.source_stamps == list(map(stamp, self.sources))
+            and self.own_stamps == list(map(stamp, self.tensors))
+            and self.have_sources()
+        )
+
+    def start(self) -> None:
+        if self.source_stamps is not None:
+            return
+        if not self.have_sources():
+            raise ShardingError(
+                "a fully sharded parameter's data was replaced, as by `p.data = ...` or `.to()`, "
+                "but a backward pass or a kept view still needs the old values. Replace it after "
+                "backward, and keep clones of weights, not views."
+            )
+        with torch.no_grad():
+            shards = [cast(x, self.dtype) for x in self.sources]
+            self.wait = moves.start_copies(_CAUSE, shards, [x._spec for x in self.tensors])
+        self.source_stamps = list(map(watched, self.sources))
+        self.on_start(self)
+
+    def fill(self) -> None:
+        self.start()
+        if self.wait:
+            wait, self.wait = self.wait, None
+            for copy, value in zip(self.tensors, wait(), strict=True):
+                modules.move_memory(copy._local, value._local)
+                alias.set_pending(copy, None)
+
+    def free(self) -> None:
+        if self.source_stamps is None:
+            return
+        self.fill()
+        self.source_stamps = None
+        self._empty()
+        before, self.own_stamps = self.own_stamps, list(map(watched, self.tensors))
+        if before != self.own_stamps:
+            raise ShardingError(
+                "a view of a fully sharded weight was kept from its layer's forward and written "
+                "afterwards, which doesn't change the parameter. Write to the parameter itself."
+            )
+
+    def keep_writes(self, stand_ins: Sequence[Held]) -> None:
+        """A forward pass may change its own weights, as an embedding with `max_norm` does."""
+        befores, self.own_stamps = self.own_stamps, list(map(watched, self.tensors))
+        for x, copy, new, before in zip(
+            self.sources, self.tensors, stand_ins, befores, strict=True
+        ):
+            if stamp(copy) != before or new._cell is not copy._cell:
+                with torch.no_grad():
+                    value = boundary.redistribute(new.detach(), x._spec, _CAUSE)
+                    x.copy_(torch.where(value != cast(x, self.dtype), value, x))
+
+    def _empty(self) -> None:
+        # Weakly, since the garbage collector can't see a cycle that goes through a native cell.
+        refill = functools.partial(_refill, weakref.ref(self))
+        for copy in self.tensors:
+            copy._local.untyped_storage().resize_(0)
+            alias.set_pending(copy, refill)
+
+
+def _refill(reference: Callable[[], Copies | None]) -> None:
+    if (copies := reference()) is None:
+        raise ShardingError(
+            "a view of a fully sharded weight was kept from its layer's forward, and the layer has "
+            "other weights now, or is gone. Keep a clone instead."
+        )
+    copies.fill()
+
+
+def _place(x: Held) -> tuple[Any, ...]:
+    """Which memory `x` views. Unlike the cell, its state doesn't keep that memory alive."""
+    return holder.cell_of(x).state, x._spec, x.storage_offset()
+
+
+def _blank(source: Source, dtype: torch.dtype | None) -> Held:
+    x, spec = source.tensor, source.tensor._spec
+    kept = [axis for axis, name in enumerate(spec.mesh.names) if name not in source.axes]
+    spec = spec.placed(restricted(d, kept) for d in spec.dims).dense()
+    spec = spec.with_dtype(dtype if dtype and x.is_floating_point() else x.dtype)
+    with torch.inference_mode(False):
+        copy = holder.new(buffers.blank(spec, x.device), spec)
+    copy._local.untyped_storage().resize_(0)
+    return copy
