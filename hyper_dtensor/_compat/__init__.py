@@ -245,7 +245,18 @@ def get_inherited(key: str) -> Any:
     return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
 
 
-def set_inherited(key: str, value: Any) -> None:
+@contextlib.contextmanager
+def inheriting(key: str, value: Any) -> Iterator[None]:
+    """A context in which `get_inherited(key)` is `value`."""
+    before = get_inherited(key)
+    _set_inherited(key, value)
+    try:
+        yield
+    finally:
+        _set_inherited(key, before)
+
+
+def _set_inherited(key: str, value: Any) -> None:
     if value is None and hasattr(_C, "_remove_obj_from_tls"):
         _C._remove_obj_from_tls(key)
         return

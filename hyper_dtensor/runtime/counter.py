@@ -44,12 +44,8 @@ def shard_random(enabled: bool = True) -> Iterator[None]:
 
     The values depend on the seed but not on the layout. They are not those of one device.
     """
-    before = _compat.get_inherited(_KEY)
-    _compat.set_inherited(_KEY, enabled)
-    try:
+    with _compat.inheriting(_KEY, enabled):
         yield
-    finally:
-        _compat.set_inherited(_KEY, before)
 
 
 def is_enabled() -> bool:

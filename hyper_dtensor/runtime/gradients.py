@@ -36,12 +36,8 @@ def accumulating() -> Iterator[None]:
     The next backward pass outside it reduces the sum. A `.grad` that is read earlier is right too,
     but views that were taken of it catch up only then.
     """
-    before = _compat.get_inherited(_KEY)
-    _compat.set_inherited(_KEY, True)
-    try:
+    with _compat.inheriting(_KEY, True):
         yield
-    finally:
-        _compat.set_inherited(_KEY, before)
 
 
 def watch_leaf(x: Held) -> None:

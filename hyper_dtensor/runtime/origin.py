@@ -100,12 +100,8 @@ def following() -> Iterator[None]:
     if before and not before.call:  # while it handles a call, a mode sees no others
         yield
         return
-    with _Trail() as trail:
-        _compat.set_inherited(_KEY, trail)
-        try:
-            yield
-        finally:
-            _compat.set_inherited(_KEY, before)
+    with _Trail() as trail, _compat.inheriting(_KEY, trail):
+        yield
 
 
 def here() -> Place:

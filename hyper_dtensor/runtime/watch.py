@@ -58,23 +58,13 @@ def observers() -> Sequence[Observer]:
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """Watch this thread, and the backward passes that it starts."""
-    with _only(*observers(), observer), observer.context():
+    with _compat.inheriting(_KEY, (*observers(), observer)), observer.context():
         yield
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
     """For the tools' own work, which is no part of the program."""
-    return _only()
-
-
-@contextlib.contextmanager
-def _only(*found: Observer) -> Iterator[None]:
-    before = _compat.get_inherited(_KEY)
-    _compat.set_inherited(_KEY, found)
-    try:
-        yield
-    finally:
-        _compat.set_inherited(_KEY, before)
+    return _compat.inheriting(_KEY, ())
 
 
 def carried() -> Callable[[int], contextlib.AbstractContextManager[None]]:

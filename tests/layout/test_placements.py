@@ -59,7 +59,7 @@ def test_torchs_placements_keep_their_meaning():
     assert placements_of(theirs) == (Shard(0, "ceil"), Partial("max"), Replicate())
 
 
-@pytest.mark.parametrize(("size", "count"), itertools.product([0, 1, 5, 8, 9], [1, 4]))
+@pytest.mark.parametrize(("size", "count"), [*itertools.product([0, 1, 5, 8, 9], [1, 4])])
 def test_ceil_geometry_is_torch_chunks(size, count):
     chunks = torch.arange(size).chunk(count) if size else ()
     for rank in range(count):
