@@ -17,7 +17,6 @@ from hyper_dtensor.nn.dtensor import from_dtensor, to_dtensor
 from hyper_dtensor.nn.meta import materialize
 from hyper_dtensor.nn.shard import shard_module
 from hyper_dtensor.nn.weights import load_safetensors, save_safetensors
-from hyper_dtensor.runtime.counter import shard_random
 from hyper_dtensor.runtime.create import distribute_tensor, empty, full, ones, rand, randn, zeros
 from hyper_dtensor.runtime.dispatch import replay_stats
 from hyper_dtensor.runtime.extend import register_rule
@@ -26,10 +25,11 @@ from hyper_dtensor.runtime.geometry import (
     compute_local_shape_and_global_offset_by_ceil_chunk,
 )
 from hyper_dtensor.runtime.gradients import accumulating
+from hyper_dtensor.runtime.randomness.counter import shard_random
 from hyper_dtensor.runtime.region import local_map
 from hyper_dtensor.runtime.start import init_device_mesh, init_mesh
-from hyper_dtensor.runtime.strict import strict
 from hyper_dtensor.runtime.tensor import ShardedTensor
+from hyper_dtensor.runtime.watching.strict import strict
 
 __all__ = [
     "FallbackWarning",

@@ -31,7 +31,7 @@ from hyper_dtensor.errors import ShardingError  # noqa: E402
 from hyper_dtensor.rules import derived, registry  # noqa: E402
 from hyper_dtensor.rules.notation import Row, parse_row  # noqa: E402
 from hyper_dtensor.rules.schema import Schema, overloads, schema_of  # noqa: E402
-from hyper_dtensor.runtime import storage  # noqa: E402
+from hyper_dtensor.runtime.aliasing import storage  # noqa: E402
 
 # Other versions have other ops, so they can't tell a typo from an absence, nor write the reference.
 REFERENCE_TORCH = "2.13"

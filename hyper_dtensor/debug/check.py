@@ -24,8 +24,11 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.rules.registry import names_of
 from hyper_dtensor.rules.schema import Schema, flatten, schema_of
-from hyper_dtensor.runtime import alias, counter, extend, holder, origin, storage, watch
+from hyper_dtensor.runtime import extend, holder
+from hyper_dtensor.runtime.aliasing import alias, storage
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.randomness import counter
+from hyper_dtensor.runtime.watching import origin, watch
 
 TIMEOUT = 20.0
 _MAX_TEXT = 200

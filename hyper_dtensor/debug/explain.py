@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hyper_dtensor import _compat
 from hyper_dtensor.debug.report import Collective, Fallback, Report
 from hyper_dtensor.rules.call import Call
-from hyper_dtensor.runtime import origin, reasons, watch
+from hyper_dtensor.runtime.watching import origin, reasons, watch
 
 
 class Recorder(watch.Observer):

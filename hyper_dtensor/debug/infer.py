@@ -18,9 +18,9 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import Layout, layout_of, resolve
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import holder
-from hyper_dtensor.runtime.calls import TorchCall
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.rehearsal import rehearse, stand_in
+from hyper_dtensor.runtime.watching.calls import TorchCall
+from hyper_dtensor.runtime.watching.rehearsal import rehearse, stand_in
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from hyper_dtensor.comm.failure import by_rank, name_ranks
 from hyper_dtensor.debug.reference import slack
 from hyper_dtensor.debug.whole import digest, extremes, is_inexact
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.runtime import holder, naming, origin, reasons
+from hyper_dtensor.runtime import holder
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watching import naming, origin, reasons
 
 MAX_WRITES = 1 << 16
 

@@ -14,7 +14,7 @@ from hyper_dtensor.comm.failure import name_ranks
 from hyper_dtensor.comm.simulated import Simulation
 from hyper_dtensor.comm.start import device_kind, init_mesh, mesh_shape
 from hyper_dtensor.errors import ShardingError
-from hyper_dtensor.runtime import watch
+from hyper_dtensor.runtime.watching import watch
 
 MAX_RANKS = 1024  # each is a thread
 

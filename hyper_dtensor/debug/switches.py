@@ -10,8 +10,8 @@ import sys
 from hyper_dtensor.debug.check import TIMEOUT, Check
 from hyper_dtensor.debug.explain import Recorder
 from hyper_dtensor.debug.report import Report
-from hyper_dtensor.runtime import watch
-from hyper_dtensor.runtime.strict import Strict
+from hyper_dtensor.runtime.watching import watch
+from hyper_dtensor.runtime.watching.strict import Strict
 
 
 def switch_on() -> None:

@@ -11,8 +11,10 @@ from torch import Tensor
 from hyper_dtensor import _compat, comm
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.plan.route import route
-from hyper_dtensor.runtime import buffers, transfer, watch
+from hyper_dtensor.runtime import buffers
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import transfer
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("check", "the op is compared with one device", is_explicit=True)
 

@@ -26,7 +26,7 @@ from hyper_dtensor.nn.stamps import stamp, watched
 from hyper_dtensor.runtime import boundary, holder
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, tensors_in
-from hyper_dtensor.runtime.watch import Cause
+from hyper_dtensor.runtime.watching.watch import Cause
 
 _COLUMNS = Cause("tensor_parallel", "column layers read all of it", is_explicit=True)
 _ROWS = Cause("tensor_parallel", "a row layer made it", is_explicit=True)

@@ -18,9 +18,11 @@ from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import restricted
 from hyper_dtensor.nn.stamps import stamp, watched
-from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves
+from hyper_dtensor.runtime import boundary, buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.watch import Cause
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching.watch import Cause
 
 _CAUSE = Cause("fully_sharded", "its layer is about to run", is_explicit=True)
 

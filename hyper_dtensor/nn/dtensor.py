@@ -11,8 +11,9 @@ from torch import Tensor
 
 from hyper_dtensor.layout.named import resolve
 from hyper_dtensor.layout.placement import Partial, Placement, Shard, as_placement
-from hyper_dtensor.runtime import boundary, watch
+from hyper_dtensor.runtime import boundary
 from hyper_dtensor.runtime.tensor import ShardedTensor
+from hyper_dtensor.runtime.watching import watch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

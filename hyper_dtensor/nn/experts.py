@@ -20,7 +20,9 @@ from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.nn.activations import along, spec_within
 from hyper_dtensor.nn.draft import Draft
 from hyper_dtensor.plan.route import Step
-from hyper_dtensor.runtime import boundary, moves, region, watch
+from hyper_dtensor.runtime import boundary, region
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("expert_parallel", "tokens travel to their experts and back", is_explicit=True)
 

@@ -6,7 +6,8 @@ Autograd's version misses writes through `.data`, and all writes in inference mo
 from __future__ import annotations
 
 from hyper_dtensor import _compat
-from hyper_dtensor.runtime import alias, holder
+from hyper_dtensor.runtime import holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
 
 

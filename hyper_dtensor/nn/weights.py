@@ -19,8 +19,10 @@ from hyper_dtensor.nn import tensor_files, together
 from hyper_dtensor.nn.meta import materialize
 from hyper_dtensor.nn.states import plain_name
 from hyper_dtensor.nn.tensor_files import INDEX, SINGLE, Stored
-from hyper_dtensor.runtime import blocks, moves, watch
+from hyper_dtensor.runtime import blocks
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("save_safetensors", "the file holds whole tensors", is_explicit=True)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from hyper_dtensor.layout.dim import Dim
 from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, buffers
+from hyper_dtensor.runtime import buffers
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
 
 Point = tuple[int, ...]

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, buffers, holder, moves
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.watch import Cause
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching.watch import Cause
 
 
 class Redistribute(torch.autograd.Function):

@@ -13,8 +13,11 @@ from hyper_dtensor import _compat
 from hyper_dtensor._compat import groups
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
-from hyper_dtensor.runtime import alias, buffers, exchange, holder, origin, transfer, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import exchange, transfer
+from hyper_dtensor.runtime.watching import origin, watch
 
 FIRST_BYTES = 2**20  # so that the first bucket leaves early; later ones grow
 BUCKET_BYTES = 25 * 2**20

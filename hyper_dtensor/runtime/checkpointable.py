@@ -10,8 +10,10 @@ from torch import Tensor
 
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import blocks, holder, moves, watch
+from hyper_dtensor.runtime import blocks, holder
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("checkpoint", "a file holds finished values", is_explicit=True)
 _TOTAL = "_total_to_save"  # an attribute of a Partial tensor, from planning a save to writing it

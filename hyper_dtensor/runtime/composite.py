@@ -15,9 +15,11 @@ from hyper_dtensor.plan.planner import replicated
 from hyper_dtensor.rules.call import Call, Output, UnknownOutputs
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import flatten, unflatten
-from hyper_dtensor.runtime import alias, buffers, holder, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watching import watch
 
 
 class CompositeRunner:

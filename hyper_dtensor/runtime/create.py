@@ -16,10 +16,12 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import resolve
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step
-from hyper_dtensor.runtime import assembly, buffers, holder, moves, native, watch
+from hyper_dtensor.runtime import assembly, buffers, holder, native
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.pieces import Piece
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.moving.pieces import Piece
 from hyper_dtensor.runtime.tensor import ShardedTensor
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("distribute_tensor", "one rank's data goes to all", is_explicit=True)
 

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, buffers, exchange, holder, transfer, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import Runner
+from hyper_dtensor.runtime.moving import exchange, transfer
+from hyper_dtensor.runtime.watching import watch
 
 # Takes the op's arguments, and then the same with shards in place of tensors. Returns
 # NotImplemented, having done nothing, if the call needs the general path after all.

@@ -17,11 +17,13 @@ from hyper_dtensor.plan import planner
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import Schema, flatten, schema_of
-from hyper_dtensor.runtime import direct, gradients, holder, mixing, native, random, storage
+from hyper_dtensor.runtime import direct, gradients, holder, native
+from hyper_dtensor.runtime.aliasing import mixing, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
 from hyper_dtensor.runtime.holder import PENDING, READ, SUM, Cell, Held
 from hyper_dtensor.runtime.keys import scan
+from hyper_dtensor.runtime.randomness import random
 
 MAX_PLANS = 8192
 

@@ -18,8 +18,11 @@ from hyper_dtensor.plan.planner import Plan
 from hyper_dtensor.plan.route import route
 from hyper_dtensor.rules import probe
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
-from hyper_dtensor.runtime import alias, buffers, holder, moves, transfer, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves, transfer
+from hyper_dtensor.runtime.watching import watch
 
 _TAKE_GAPS = ("mm", "bmm", "addmm", "copy_", "cat")
 _warned: set[str] = set()

@@ -13,16 +13,12 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
-from hyper_dtensor.runtime import (
-    alias,
-    boundary,
-    buckets,
-    holder,
-    moves,
-    watch,
-)
+from hyper_dtensor.runtime import boundary, buckets, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 _KEY = "hyper_dtensor.accumulating"
 # Attributes of a gradient: that the user set it, and its memory from before `accumulating`.

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor.runtime import moves, watch
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 aten = torch.ops.aten
 

@@ -16,8 +16,10 @@ from hyper_dtensor import comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import Factor
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, boundary, buffers, holder, moves, native
+from hyper_dtensor.runtime import boundary, buffers, holder, native
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Cell, Held
+from hyper_dtensor.runtime.moving import moves
 
 FORMAT = 1
 

@@ -20,10 +20,11 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import Layout, placements_on, resolve
 from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, assembly, boundary, holder
+from hyper_dtensor.runtime import assembly, boundary, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, parts_of, tensors_in
-from hyper_dtensor.runtime.watch import Cause
+from hyper_dtensor.runtime.watching.watch import Cause
 
 _CAUSE = Cause("local_map", "in_placements asks for it", is_explicit=True)
 

@@ -18,22 +18,22 @@ from hyper_dtensor.layout.named import Layout, layout_of, resolve
 from hyper_dtensor.layout.placement import Placement
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import (
-    alias,
     assembly,
     boundary,
     buffers,
     gradients,
     holder,
-    moves,
     native,
     pickling,
     traceable,
-    watch,
 )
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.checkpointable import Checkpointable
 from hyper_dtensor.runtime.dispatch import dispatch
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.strict import is_strict
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
+from hyper_dtensor.runtime.watching.strict import is_strict
 
 _FIELDS = ("_local", "_spec", "_cell")
 

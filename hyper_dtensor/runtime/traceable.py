@@ -18,8 +18,10 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import Layout
 from hyper_dtensor.layout.placement import Partial, Replicate, Shard
 from hyper_dtensor.layout.spec import Partials, Spec
-from hyper_dtensor.runtime import alias, boundary, holder, watch
+from hyper_dtensor.runtime import boundary, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watching import watch
 
 _CAUSE = watch.Cause("backward", "a compiled graph takes a gradient in its output's layout")
 _INPUT = "_is_tied_input"  # an attribute of the stand-ins for the shards of a graph's inputs

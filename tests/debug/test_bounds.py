@@ -16,7 +16,8 @@ from torch import nn
 
 import hyper_dtensor as hd
 from hyper_dtensor.layout import spec
-from hyper_dtensor.runtime import dispatch, native, watch
+from hyper_dtensor.runtime import dispatch, native
+from hyper_dtensor.runtime.watching import watch
 from messages import placed
 
 # A cache without a size may only be keyed by what is finite anyway: ops, and their names.

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
 from hyper_dtensor.debug import report as reports
-from hyper_dtensor.runtime import origin, watch
+from hyper_dtensor.runtime.watching import origin, watch
 from messages import code_at, placed, portable
 
 

@@ -8,7 +8,7 @@ import torch
 
 from harness import python, torchrun
 from hyper_dtensor.debug import switches
-from hyper_dtensor.runtime import watch
+from hyper_dtensor.runtime.watching import watch
 
 SCRIPT = """\
 import torch

@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 import hyper_dtensor as hd
 from family_cases import grouped, ints, mask, real
 from harness import assert_like_one_device
-from hyper_dtensor.runtime import watch
+from hyper_dtensor.runtime.watching import watch
 
 
 class Log(watch.Observer):

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyper_dtensor as hd
 from harness import assert_like_one_device
-from hyper_dtensor.runtime import native, tensor, watch
+from hyper_dtensor.runtime import native, tensor
+from hyper_dtensor.runtime.watching import watch
 from llama import Config, Llama, next_token_loss
 
 ROWS, WHOLE = ("x", None), (None, None)

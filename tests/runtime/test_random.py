@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
 from hyper_dtensor import Partial, Shard
-from hyper_dtensor.runtime import random
+from hyper_dtensor.runtime.randomness import random
 from twins import like_one_device, numbers, put
 
 LAYOUTS = [("dp", "tp"), (None, ("tp", "dp")), [Partial(), Shard(0, sizes=[0, 7])]]

@@ -9,8 +9,8 @@ from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.schema import flatten
-from hyper_dtensor.runtime import transfer
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
+from hyper_dtensor.runtime.moving import transfer
 
 KEEP, NARROW, NARROW_AND_PACK, ZEROS, BLANK = range(5)
 _MAX_ARGUMENTS = 64

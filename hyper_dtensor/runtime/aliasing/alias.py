@@ -18,8 +18,10 @@ from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
-from hyper_dtensor.runtime import buffers, holder, transfer, watch
+from hyper_dtensor.runtime import buffers, holder
 from hyper_dtensor.runtime.holder import PENDING, READ, SUM, WRITE, Cell, Held
+from hyper_dtensor.runtime.moving import transfer
+from hyper_dtensor.runtime.watching import watch
 
 Stamp = tuple[int, int]
 _MAX_SUMS = 64

@@ -14,11 +14,12 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.named import source_text
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
-from hyper_dtensor.runtime import alias, naming, origin, reasons, watch
-from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.rehearsal import spec_now
-from hyper_dtensor.runtime.remedy import remedy
+from hyper_dtensor.runtime.watching import naming, origin, reasons, watch
+from hyper_dtensor.runtime.watching.calls import TorchCall
+from hyper_dtensor.runtime.watching.rehearsal import spec_now
+from hyper_dtensor.runtime.watching.remedy import remedy
 
 _MAX_ROWS = 8
 _DEARER = 8  # a fix that moves this many times the refused bytes is probably not wanted

@@ -11,10 +11,12 @@ from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
-from hyper_dtensor.runtime import alias, buffers, holder, transfer
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.transfer import Move
-from hyper_dtensor.runtime.watch import Cause, permit
+from hyper_dtensor.runtime.moving import transfer
+from hyper_dtensor.runtime.moving.transfer import Move
+from hyper_dtensor.runtime.watching.watch import Cause, permit
 
 
 def current(x: Tensor, op: str) -> Tensor:

@@ -15,10 +15,10 @@ from hyper_dtensor.layout.dim import nested, restricted
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, cost
 from hyper_dtensor.rules.schema import flatten
-from hyper_dtensor.runtime import watch
-from hyper_dtensor.runtime.calls import TorchCall
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.rehearsal import rehearse, spec_now, stand_in
+from hyper_dtensor.runtime.watching import watch
+from hyper_dtensor.runtime.watching.calls import TorchCall
+from hyper_dtensor.runtime.watching.rehearsal import rehearse, spec_now, stand_in
 
 MAX_TRIALS = 64
 _MAX_CHOICES = 4096

@@ -13,9 +13,12 @@ from torch import Tensor
 from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides, storage_length
-from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 
 def base_of(x: Held) -> Held:

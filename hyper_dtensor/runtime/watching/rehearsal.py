@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import alias, buffers, holder, watch
-from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watching import watch
+from hyper_dtensor.runtime.watching.calls import TorchCall
 
 _META = torch.device("meta")
 

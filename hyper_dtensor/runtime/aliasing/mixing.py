@@ -13,8 +13,11 @@ from hyper_dtensor._compat import symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import same_strides, storage_length
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
-from hyper_dtensor.runtime import alias, holder, moves, watch
+from hyper_dtensor.runtime import holder
+from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 
 def prepared(schema: Schema, named: dict[str, Any]) -> dict[str, Any]:

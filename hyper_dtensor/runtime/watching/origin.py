@@ -19,8 +19,8 @@ from hyper_dtensor import _compat
 from hyper_dtensor._compat import observing
 from hyper_dtensor.comm.source import is_users, user_line
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime.calls import TorchCall
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.watching.calls import TorchCall
 
 MAX_CALLS = 1 << 18  # the forward calls that are remembered for backward
 MAX_OPERANDS = 6

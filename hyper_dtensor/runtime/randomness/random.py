@@ -13,9 +13,10 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import Op
 from hyper_dtensor.rules.schema import Schema
-from hyper_dtensor.runtime import counter, generators, holder
+from hyper_dtensor.runtime import holder
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.randomness import counter, generators
 
 aten = torch.ops.aten
 PIECE = 1 << 22  # elements drawn at a time, where the generator's stream allows it

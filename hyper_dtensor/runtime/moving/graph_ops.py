@@ -22,7 +22,8 @@ from hyper_dtensor.layout.dim import Factor
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, dense_strides
 from hyper_dtensor.plan.route import Step
-from hyper_dtensor.runtime import transfer, watch
+from hyper_dtensor.runtime.moving import transfer
+from hyper_dtensor.runtime.watching import watch
 
 
 def start(cause: watch.Cause, moves: Sequence[transfer.Move]) -> Callable[[], list[Tensor]]:

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_dtensor import comm
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.runtime import origin
-from hyper_dtensor.runtime.calls import TorchCall
+from hyper_dtensor.runtime.watching import origin
+from hyper_dtensor.runtime.watching.calls import TorchCall
 
 
 def name_of(x: Any) -> str | None:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from hyper_dtensor import _compat, comm
 from hyper_dtensor.layout.mesh import Mesh
-from hyper_dtensor.runtime import counter, graph_ops
+from hyper_dtensor.runtime.moving import graph_ops
+from hyper_dtensor.runtime.randomness import counter
 
 _MAX_DRAWS = 1 << 14  # between a forward pass and its recomputation
 

@@ -13,8 +13,8 @@ from hyper_dtensor.plan.route import REDUCTIONS, Step
 from hyper_dtensor.rules.decision import Signature
 from hyper_dtensor.rules.derived import derive
 from hyper_dtensor.rules.registry import rules_for
-from hyper_dtensor.runtime import origin
-from hyper_dtensor.runtime.watch import Cause
+from hyper_dtensor.runtime.watching import origin
+from hyper_dtensor.runtime.watching.watch import Cause
 
 Steps = Sequence[tuple[str, Step]]  # the parts of one collective, by the tensor's name
 

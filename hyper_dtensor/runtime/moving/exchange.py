@@ -14,7 +14,7 @@ from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step
 from hyper_dtensor.runtime import buffers
-from hyper_dtensor.runtime.pieces import Piece
+from hyper_dtensor.runtime.moving.pieces import Piece
 
 
 class _Side(NamedTuple):

@@ -13,10 +13,13 @@ from torch import Tensor
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import dense_strides
 from hyper_dtensor.rules.schema import Schema, twin
-from hyper_dtensor.runtime import alias, buffers, holder, moves, watch
+from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing.strided import as_strided, base_of, storage_bytes
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.strided import as_strided, base_of, storage_bytes
+from hyper_dtensor.runtime.moving import moves
+from hyper_dtensor.runtime.watching import watch
 
 
 def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:

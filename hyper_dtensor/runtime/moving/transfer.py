@@ -11,8 +11,10 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.plan.route import Step
-from hyper_dtensor.runtime import buffers, exchange, reasons, watch
-from hyper_dtensor.runtime.pieces import Piece
+from hyper_dtensor.runtime import buffers
+from hyper_dtensor.runtime.moving import exchange
+from hyper_dtensor.runtime.moving.pieces import Piece
+from hyper_dtensor.runtime.watching import reasons, watch
 
 
 class Move(NamedTuple):
@@ -38,7 +40,9 @@ def start(
     if any(step.communicates for move in moves for step in move.steps):
         watch.permit(cause, [(move.name, move.steps) for move in moves])
     if any(compiler.is_stand_in(move.shard) for move in moves):
-        from hyper_dtensor.runtime import graph_ops  # which calls this function when its graph runs
+        from hyper_dtensor.runtime.moving import (
+            graph_ops,  # which calls this function when its graph runs
+        )
 
         return graph_ops.start(cause, moves)
     journey = _Journey(cause, moves, are_spare)

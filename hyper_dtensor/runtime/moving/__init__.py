@@ -1,0 +1,1 @@
+"""Take shards from one layout to another."""

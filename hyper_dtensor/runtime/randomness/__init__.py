@@ -1,0 +1,1 @@
+"""Random ops whose values don't depend on the layout."""

@@ -1,0 +1,1 @@
+"""Observers of collectives, `strict()` among them, and the words for what they see."""
