@@ -38,7 +38,8 @@ def test_equal_meshes_are_one_object(ranks):
         unnamed = mesh_of(hd.init_device_mesh("cpu", (4,)))
         assert unnamed.names == ("axis0",)
         assert {mesh, part, unnamed} <= set(comm.known_meshes())
-        flat = mesh_of(device_mesh._flatten("all"))
+        # Not the shared mesh: once that has a flat form, DTensor gathers uneven shards wrongly.
+        flat = mesh_of(hd.init_mesh(outer=2, inner=2)._flatten("all"))
         assert (flat.names, flat.ranks) == (("all",), (0, 1, 2, 3))
         return mesh.coordinate, part.ranks, device_mesh["tp"].get_local_rank()
 
