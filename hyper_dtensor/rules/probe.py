@@ -17,6 +17,7 @@ from hyper_dtensor.layout.spec import Spec, memory_order
 from hyper_dtensor.rules.schema import Schema, flatten
 
 _SMALL = 4096  # elements
+_AFFORDABLE = 2**24  # elements, for one run of a real kernel on whole operands
 _ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type|\bbool|complex", re.IGNORECASE)
 
 
@@ -40,6 +41,9 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         if mode := symbolic.fake_mode_for(sizes):
             with mode:
                 return _run(schema, arguments, blanks(device))
+        if schema.has_tag("pointwise") and any(map(_has_tied_strides, specs)):
+            with contextlib.suppress(Exception):  # a misuse, which is reported below
+                return _run(schema, arguments, [blank.fill_(1) for blank in blanks(device)])
         try:
             with _compat.fake_mode() if is_fake else contextlib.nullcontext():
                 return _run(schema, arguments, blanks(device if is_fake else "meta"))
@@ -51,6 +55,14 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
             return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
         except torch.OutOfMemoryError:
             raise UnknownOutputs from None
+
+
+def _has_tied_strides(spec: Spec) -> bool:
+    """As overlapping windows have. Meta kernels break such a tie unlike the real ones."""
+    telling = [
+        step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1 and step
+    ]
+    return len(set(telling)) < len(telling) and spec.numel <= _AFFORDABLE
 
 
 def check_dtypes(schema: Schema, arguments: Mapping[str, Any], device: str) -> None:

@@ -58,3 +58,9 @@ def test_ranks_with_empty_shards_refuse_a_dtype_too(dtype, misuse):
 @like_one_device(a=3)
 def test_stepped_slice_of_blocks_of_one():
     yield put(numbers(2, 3), [Shard(1, blocks=3)])[:, 2::3]
+
+
+@like_one_device(a=3)
+def test_overlapping_windows_order_a_result_as_the_real_kernel_does():
+    windows = put(numbers(3, 4), (None, "a")).as_strided([3, 2, 3], [1, 4, 1], 2)
+    yield windows - put(numbers(3, 2, 3), ("a", None, None))
