@@ -41,7 +41,7 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         if mode := symbolic.fake_mode_for(sizes):
             with mode:
                 return _run(schema, arguments, blanks(device))
-        if schema.has_tag("pointwise") and any(map(_has_tied_strides, specs)):
+        if _needs_real_kernel(schema, specs):
             with contextlib.suppress(Exception):  # a misuse, which is reported below
                 return _run(schema, arguments, [blank.fill_(1) for blank in blanks(device)])
         try:
@@ -55,6 +55,10 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
             return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
         except torch.OutOfMemoryError:
             raise UnknownOutputs from None
+
+
+def _needs_real_kernel(schema: Schema, specs: Sequence[Spec]) -> bool:
+    return schema.has_tag("pointwise") and any(map(_has_tied_strides, specs))
 
 
 def _has_tied_strides(spec: Spec) -> bool:
@@ -94,6 +98,8 @@ def real_orders(
 ) -> list[tuple[int, ...] | None]:
     """The memory order of each output of the real kernel, run with the `free` dims cut to two."""
     specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
+    if not symbolic.fake_mode_for([s.shape for s in specs]) and _needs_real_kernel(schema, specs):
+        return []  # `blank_results` has run it at full size
     try:
         with _compat.no_dispatch_modes():
             small = [_miniature(s, dims, device) for s, dims in zip(specs, free, strict=True)]

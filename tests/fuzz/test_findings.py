@@ -64,3 +64,19 @@ def test_stepped_slice_of_blocks_of_one():
 def test_overlapping_windows_order_a_result_as_the_real_kernel_does():
     windows = put(numbers(3, 4), (None, "a")).as_strided([3, 2, 3], [1, 4, 1], 2)
     yield windows - put(numbers(3, 2, 3), ("a", None, None))
+
+
+@like_one_device(a=2, b=2)
+def test_out_is_resized_though_it_is_on_another_part_of_the_mesh():
+    out = put(numbers(2, 6, 6), [Shard(1)], "a")
+    torch.mul(put(numbers(4), [Shard(0)], "b"), 2, out=out.resize_(0))
+    yield out
+
+
+@like_one_device(a=1, b=2)
+def test_views_follow_a_growing_out():
+    x = put(numbers(6, 4).t(), [Shard(1, blocks=3), Shard(0, blocks=2)])
+    windows = x.unfold(0, 2, 1)
+    x.mul_(put(numbers(4, 6), [Shard(0)], "a"))
+    torch.mul(windows.clone(), 2, out=x.resize_(0))
+    yield x, windows

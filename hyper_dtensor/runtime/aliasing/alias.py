@@ -111,6 +111,8 @@ def link(cell: Cell, source: Held, flip: Callable[[Tensor], Tensor] | None = Non
     """Record that the root of `cell` is an up-to-date copy of `source`."""
     state, parent = _state(cell), holder.cell_of(source)
     base = lineage(parent)[-1]
+    if state.is_watched:  # its own copies now look to `base`, whose stamp must be new to them
+        _state(base).writes += state.writes + 1
     state.parent = parent
     state.link = Link(source._local, source._spec, cell.root, cell.spec, flip, _stamp(base))
     _state(base).is_watched = True

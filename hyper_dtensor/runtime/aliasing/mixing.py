@@ -103,9 +103,12 @@ def run_mixed(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> A
     stand_ins = dict(zip(map(id, tensors), operands, strict=True))
     for x in targets:
         operand = stand_ins[id(x)]
-        if not isinstance(operand, Held) or holder.cell_of(operand) is not holder.cell_of(x):
-            # It was gathered, so the write went to a copy.
-            x.resize_(operand.shape).copy_(holder.local_of(operand))
+        is_alias = isinstance(operand, Held) and holder.cell_of(operand) is holder.cell_of(x)
+        if operand.shape != x.shape:  # an out= argument, of which only the stand-in was resized
+            value = operand.clone()
+            x.resize_(value.shape).as_strided_(value.shape, operand.stride()).copy_(value)
+        elif not is_alias:  # it was gathered, so the write went to a copy
+            x.copy_(operand)
     return _with_originals(result, operands, tensors)
 
 
