@@ -18,6 +18,7 @@ from hyper_dtensor.runtime.watching import watch
 # Takes the op's arguments, and then the same with shards in place of tensors. Returns
 # NotImplemented, having done nothing, if the call needs the general path after all.
 Direct = Callable[[Sequence[Any], list[Any], dict[str, Any]], Any]
+_offset_of: Callable[[Tensor], Any] = Tensor.storage_offset  # without the subclass's override
 
 
 def specialize(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Direct | None:
@@ -125,7 +126,7 @@ def _wrap(shard: Tensor | None, spec: Spec | None) -> Tensor | None:
 
 def _viewer(call: Callable[..., Any], views: list[tuple[Spec, int]], is_list: bool) -> Direct:
     def many(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
-        base, start = args[0], args[0].storage_offset()
+        base, start = args[0], _offset_of(args[0])
         pairs = zip(call(*shards, **kwargs), views, strict=True)
         return [holder.view(base, shard, spec, start + offset) for shard, (spec, offset) in pairs]
 
@@ -135,6 +136,6 @@ def _viewer(call: Callable[..., Any], views: list[tuple[Spec, int]], is_list: bo
 
     def one(args: Sequence[Any], shards: list[Any], kwargs: dict[str, Any]) -> Any:
         base = args[0]
-        return holder.view(base, call(*shards, **kwargs), spec, base.storage_offset() + offset)
+        return holder.view(base, call(*shards, **kwargs), spec, _offset_of(base) + offset)
 
     return one

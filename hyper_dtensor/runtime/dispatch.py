@@ -16,12 +16,12 @@ from hyper_dtensor._compat import Op, symbolic
 from hyper_dtensor.plan import planner
 from hyper_dtensor.rules.call import Call
 from hyper_dtensor.rules.decision import Composite
-from hyper_dtensor.rules.schema import Schema, flatten, schema_of
+from hyper_dtensor.rules.schema import Schema, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, native
 from hyper_dtensor.runtime.aliasing import mixing, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
-from hyper_dtensor.runtime.holder import PENDING, READ, SUM, Cell, Held
+from hyper_dtensor.runtime.holder import PENDING, READ, SUM, WRITE, Cell, Held
 from hyper_dtensor.runtime.keys import scan
 from hyper_dtensor.runtime.randomness import random
 
@@ -119,12 +119,20 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) 
                 cell.state.pending()
     if not schema.written:
         return schema.is_view or not gates & (READ | SUM)
-    if gates or len(set(map(id, cells))) == len(cells):
-        return not gates
-    if schema.written != {schema.arguments[0]}:
+    are_distinct = len(set(map(id, cells))) == len(cells)
+    if are_distinct and not gates:
+        return True
+    if gates & ~WRITE or schema.written != {schema.arguments[0]}:
         return False
-    uses = collections.Counter(map(id, cells))  # sources may alias each other, but no target
-    return all(uses[id(getattr(x, "_cell", None))] <= 1 for x in flatten(args[0]))
+    # Sources may be watched for writes, or alias each other. Targets may not.
+    targets = args[0] if type(args[0]) is list else args[:1]
+    own = [cell for x in targets if (cell := getattr(x, "_cell", None)) is not None]
+    if any(cell.gate for cell in own):
+        return False
+    if are_distinct:
+        return True
+    uses = collections.Counter(map(id, cells))
+    return all(uses[id(cell)] == 1 for cell in own)
 
 
 def _carefully(
