@@ -126,7 +126,7 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) 
         return False
     # Sources may be watched for writes, or alias each other. Targets may not.
     targets = args[0] if type(args[0]) is list else args[:1]
-    own = [cell for x in targets if (cell := getattr(x, "_cell", None)) is not None]
+    own = [x._cell for x in targets if isinstance(x, Held) and x._cell is not None]
     if any(cell.gate for cell in own):
         return False
     if are_distinct:
