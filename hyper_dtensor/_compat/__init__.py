@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -175,9 +175,20 @@ is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether any other tensor object has the same storage, or any other owner this one."""
-    return bool(
-        _C._storage_Use_Count(_C._storage_address(tensor)) > 1 or tensor_base._use_count(tensor) > 1
-    )
+    return _C._storage_Use_Count(_C._storage_address(tensor)) > 1 or has_other_owners(tensor)
+
+
+def has_other_owners(tensor: Tensor) -> bool:
+    """Whether C++ holds it too, as each of its views does."""
+    return bool(tensor_base._use_count(tensor) > 1)
+
+
+def swap_contents(a: Tensor, b: Tensor, fields: Iterable[str]) -> None:
+    """Exchange what two objects stand for. Their attributes stay, except for `fields`."""
+    _C._swap_tensor_impl(a, b)
+    ours, theirs = ({n: vars(x).pop(n) for n in fields if n in vars(x)} for x in (a, b))
+    vars(a).update(theirs)
+    vars(b).update(ours)
 
 
 def is_tracing() -> bool:

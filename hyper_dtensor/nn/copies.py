@@ -17,7 +17,6 @@ from torch import Tensor
 from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import restricted
-from hyper_dtensor.nn.stamps import stamp, watched
 from hyper_dtensor.runtime import boundary, buffers, holder
 from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.holder import Held
@@ -48,11 +47,9 @@ class Copies:
         on_start: Callable[[Copies], None],
     ) -> None:
         self.sources, self.dtype, self.on_start = [x for x, _ in sources], dtype, on_start
-        for x in self.sources:
-            alias.borrow(x)  # which gives it the state that `_place` reads
         self.places = list(map(_place, self.sources))
         self.tensors = [_blank(source, dtype) for source in sources]
-        self.own_stamps = list(map(watched, self.tensors))
+        self.own_stamps = list(map(alias.writes_to, self.tensors))
         self.source_stamps: list[Any] | None = None  # while they have memory
         self.wait: Callable[[], list[Held]] | None = None
         self._empty()
@@ -66,8 +63,8 @@ class Copies:
 
     def are_current(self) -> bool:
         return (
-            self.source_stamps == list(map(stamp, self.sources))
-            and self.own_stamps == list(map(stamp, self.tensors))
+            self.source_stamps == list(map(alias.writes_to, self.sources))
+            and self.own_stamps == list(map(alias.writes_to, self.tensors))
             and self.have_sources()
         )
 
@@ -83,7 +80,7 @@ class Copies:
         with torch.no_grad():
             shards = [cast(x, self.dtype) for x in self.sources]
             self.wait = moves.start_copies(_CAUSE, shards, [x._spec for x in self.tensors])
-        self.source_stamps = list(map(watched, self.sources))
+        self.source_stamps = list(map(alias.writes_to, self.sources))
         self.on_start(self)
 
     def fill(self) -> None:
@@ -100,7 +97,7 @@ class Copies:
         self.fill()
         self.source_stamps = None
         self._empty()
-        before, self.own_stamps = self.own_stamps, list(map(watched, self.tensors))
+        before, self.own_stamps = self.own_stamps, list(map(alias.writes_to, self.tensors))
         if before != self.own_stamps:
             raise ShardingError(
                 "a view of a fully sharded weight was kept from its layer's forward and written "
@@ -109,11 +106,11 @@ class Copies:
 
     def keep_writes(self, stand_ins: Sequence[Held]) -> None:
         """A forward pass may change its own weights, as an embedding with `max_norm` does."""
-        befores, self.own_stamps = self.own_stamps, list(map(watched, self.tensors))
+        befores, self.own_stamps = self.own_stamps, list(map(alias.writes_to, self.tensors))
         for x, copy, new, before in zip(
             self.sources, self.tensors, stand_ins, befores, strict=True
         ):
-            if stamp(copy) != before or new._cell is not copy._cell:
+            if alias.writes_to(copy) != before or new._cell is not copy._cell:
                 with torch.no_grad():
                     value = boundary.redistribute(new.detach(), x._spec, _CAUSE)
                     x.copy_(torch.where(value != cast(x, self.dtype), value, x))
@@ -136,8 +133,7 @@ def _refill(reference: Callable[[], Copies | None]) -> None:
 
 
 def _place(x: Held) -> tuple[Any, ...]:
-    """Which memory `x` views. Unlike the cell, its state doesn't keep that memory alive."""
-    return holder.cell_of(x).state, x._spec, x.storage_offset()
+    return alias.identity(x), x._spec, x.storage_offset()
 
 
 def _blank(source: Source, dtype: torch.dtype | None) -> Held:

@@ -22,7 +22,7 @@ from hyper_dtensor.nn import activations, patterns, ports
 from hyper_dtensor.nn.draft import Draft, ReadyPlan, split_further
 from hyper_dtensor.nn.patterns import blaming
 from hyper_dtensor.runtime.create import distribute_tensor
-from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.holder import FIELDS, Held
 
 M = TypeVar("M", bound=nn.Module)
 _building: ContextVar[tuple[DeviceMesh, int | None] | None] = ContextVar("building", default=None)
@@ -99,7 +99,7 @@ def _successor(old: Tensor, data: Tensor) -> Tensor:
     requires_grad, grad = old.requires_grad, old.grad
     hooks = _compat.gradient_hooks(old), _compat.accumulation_hooks(old)
     new = nn.Parameter(data, requires_grad=False)
-    attributes = {k: v for k, v in vars(old).items() if k not in ("_local", "_spec", "_cell")}
+    attributes = {k: v for k, v in vars(old).items() if k not in FIELDS}
     vars(new).update(attributes)
     result = old if modules.become(old, new) else new
     if result is new:

@@ -41,7 +41,6 @@ class ToLocal(torch.autograd.Function):
         if is_private:
             return x._local.detach()
         shard = alias.lend(x)
-        alias.borrow(x)
         return shard.view_as(shard)  # autograd then refuses a write that it couldn't track
 
     @staticmethod

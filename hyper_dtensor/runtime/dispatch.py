@@ -21,7 +21,7 @@ from hyper_dtensor.runtime import direct, gradients, holder, native
 from hyper_dtensor.runtime.aliasing import mixing, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
-from hyper_dtensor.runtime.holder import PENDING, READ, SUM, WRITE, Cell, Held
+from hyper_dtensor.runtime.holder import COUNT, PENDING, READ, SUM, WRITE, Cell, Held
 from hyper_dtensor.runtime.keys import scan
 from hyper_dtensor.runtime.randomness import random
 
@@ -79,6 +79,8 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
         result = entry.direct(args, shards, keywords)
         if entry.teach:
             entry.teach(result)
+        if cells and known.schema.written:
+            _count_writes(args)
     if result is NotImplemented:
         result = _carefully(known, args, kwargs or {}, key, is_quiet)
     if known.counts_writes:
@@ -122,17 +124,26 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) 
     are_distinct = len(set(map(id, cells))) == len(cells)
     if are_distinct and not gates:
         return True
-    if gates & ~WRITE or schema.written != {schema.arguments[0]}:
+    if gates & ~(WRITE | COUNT) or schema.written != {schema.arguments[0]}:
         return False
     # Sources may be watched for writes, or alias each other. Targets may not.
-    targets = args[0] if type(args[0]) is list else args[:1]
-    own = [x._cell for x in targets if isinstance(x, Held) and x._cell is not None]
-    if any(cell.gate for cell in own):
+    own = _first_cells(args)
+    if gates & WRITE and any(cell.gate & WRITE for cell in own):
         return False
     if are_distinct:
         return True
     uses = collections.Counter(map(id, cells))
     return all(uses[id(cell)] == 1 for cell in own)
+
+
+def _first_cells(args: Sequence[Any]) -> list[Cell]:
+    tensors = args[0] if type(args[0]) is list else args[:1]
+    return [x._cell for x in tensors if isinstance(x, Held) and x._cell is not None]
+
+
+def _count_writes(args: Sequence[Any]) -> None:
+    if roots := [cell.root for cell in _first_cells(args) if cell.gate & COUNT]:
+        torch.autograd.graph.increment_version(roots)
 
 
 def _carefully(

@@ -190,8 +190,9 @@ class Runner:
             self._check(leaf, planned)
             if not isinstance(first, Held):
                 return leaf
-            start = symbolic.offset_of(first) * first.dtype.itemsize // planned.dtype.itemsize
-            return holder.view(first, leaf, planned, start + whole.offset)
+            return holder.view(
+                first, leaf, planned, _offset_in(planned.dtype, first) + whole.offset
+            )
         if (
             _is_whole(planned)
             and all(map(_is_whole, plan.inputs))
@@ -214,6 +215,14 @@ class Runner:
 def counts_own_writes(schema: Schema) -> bool:
     """Whether torch leaves it to the kernel, and so to us, to tell autograd of a write."""
     return schema.packet.startswith("_foreach_") and "self" in schema.written
+
+
+def _offset_in(dtype: torch.dtype, x: Tensor) -> int:
+    """Where `x` starts in one device's storage, counted in elements of `dtype`."""
+    nbytes = symbolic.offset_of(x) * x.dtype.itemsize
+    if dtype.itemsize > x.dtype.itemsize and nbytes % dtype.itemsize:
+        raise RuntimeError(f"to view {x.dtype} as {dtype}, storage_offset() must be aligned to it")
+    return nbytes // dtype.itemsize
 
 
 def _is_whole(spec: Spec) -> bool:

@@ -17,6 +17,9 @@ from hyper_dtensor.layout.spec import Spec
 
 # The bits of `Cell.gate`. They tell the fast paths what needs `alias.py`.
 READ, WRITE, SUM, PENDING = 1, 2, 4, 8
+COUNT = 16  # they handle this one themselves: each write bumps the version of the root
+
+FIELDS = ("_local", "_spec", "_cell")
 
 
 class Cell:

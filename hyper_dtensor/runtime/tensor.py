@@ -27,15 +27,13 @@ from hyper_dtensor.runtime import (
     pickling,
     traceable,
 )
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, reshaping
 from hyper_dtensor.runtime.checkpointable import Checkpointable
 from hyper_dtensor.runtime.dispatch import dispatch
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
 from hyper_dtensor.runtime.watching.strict import is_strict
-
-_FIELDS = ("_local", "_spec", "_cell")
 
 
 def _as_number(method: Callable[[Tensor], Any]) -> Any:
@@ -56,7 +54,7 @@ def _needing_memory(name: str) -> Any:
     return refuse
 
 
-class ShardedTensor(traceable.Traceable, Checkpointable):
+class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
     """A tensor that is spread over a device mesh and acts as it would on one device.
 
     Make one with `distribute_tensor`, a factory such as `hd.zeros`, or `from_local`.
@@ -155,11 +153,13 @@ class ShardedTensor(traceable.Traceable, Checkpointable):
     # Autograd
 
     def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor:
+        reshaping.check_new_leaf(self, requires_grad)
         super().requires_grad_(requires_grad)
         gradients.watch_leaf(self)
         return self
 
     def _set_requires_grad(self, value: bool) -> None:
+        reshaping.check_new_leaf(self, value)
         _compat.tensor_base.requires_grad.__set__(self, value)
         gradients.watch_leaf(self)
 
@@ -251,7 +251,7 @@ class ShardedTensor(traceable.Traceable, Checkpointable):
         return result
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _FIELDS}
+        return {name: value for name, value in vars(self).items() if name not in holder.FIELDS}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return pickling.reduce(self)

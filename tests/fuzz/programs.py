@@ -23,6 +23,7 @@ from layouts import MESHES, random_placements, random_shape
 DTYPES = [torch.float32] * 8 + [torch.float64, torch.int64, torch.int64, torch.int32]
 DTYPES += [torch.bool, torch.uint8, torch.complex64]
 FAILURES = (Exception, pytest.fail.Exception)
+TORCHS_GAPS = ("INTERNAL ASSERT", "doesn't currently support mutable TensorLists")
 LARGEST, MOST_ELEMENTS = 256, 400
 KINDS = [
     (0.7, "{new} = {fresh}", [""]),
@@ -129,7 +130,7 @@ class Writer:
         self.rng, self.axes = rng, axes
         self.has_gradients, self.is_odd = rng.random() < 0.4, rng.random() < 0.15
         self.weights = [weight * rng.choice([0.2, 1, 1, 3]) for weight, _, _ in KINDS]
-        self.lines, self.done = [], []
+        self.lines, self.done, self.reshaped = [], [], set()
         self.replay()
 
     @property
@@ -161,26 +162,48 @@ class Writer:
         if has_conjugates and ("as_strided" in line or "resize_" in line):
             return  # see docs/limits.md
         code = compile(line.removeprefix("yield "), "<program>", "exec")
-        before = self.snapshot()
+        before, geometry = self.snapshot(), self.geometry_under_views()
         try:
             exec(code, self.scope)
         except Exception as error:
-            is_clean = self.snapshot() == before and "INTERNAL ASSERT" not in str(error)
+            is_clean = self.snapshot() == before and not any(s in str(error) for s in TORCHS_GAPS)
             if is_clean and self.rng.random() < 0.15 and not isinstance(error, AttributeError):
                 self.lines.append(f"with pytest.raises({type(error).__name__}):\n    {line}")
             self.replay()
             return
-        if all(map(is_tame, self.live.values())):
+        changed = {
+            n for n, old in geometry.items() if n in self.live and old != geometry_of(self.live[n])
+        }
+        if all(map(is_tame, self.live.values())) and not self.tracks(self.reshaped | changed):
+            self.reshaped |= changed
             self.lines.append(line)
             self.done.append(code)
         else:
             self.replay()
+
+    def geometry_under_views(self):
+        """Of the tensors that autograd must not track once that changes: see docs/limits.md."""
+        bases = [x._base for x in self.live.values()]
+        return {
+            name: geometry_of(x)
+            for name, x in self.live.items()
+            if not x.requires_grad and (x._base is not None or any(x is base for base in bases))
+        }
+
+    def tracks(self, names):
+        watched = [self.live[name] for name in names if name in self.live]
+        tracked = [x for x in self.live.values() if x.requires_grad]
+        return any(x.untyped_storage() is y.untyped_storage() for x in watched for y in tracked)
 
     def snapshot(self):
         tensors = [t for x in self.live.values() for t in (x, x.grad) if t is not None]
         return [
             (t.shape, t.stride(), str(t.tolist())) for t in tensors
         ], torch.get_rng_state().tolist()
+
+
+def geometry_of(x):
+    return x.shape, x.stride(), x.storage_offset()
 
 
 def is_tame(x):

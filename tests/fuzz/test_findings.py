@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from hyper_dtensor import Partial, Shard
+import hyper_dtensor as hd
+from hyper_dtensor import Partial, Replicate, Shard
 from twins import like_one_device, numbers, put
 
 
@@ -80,3 +81,24 @@ def test_views_follow_a_growing_out():
     x.mul_(put(numbers(4, 6), [Shard(0)], "a"))
     torch.mul(windows.clone(), 2, out=x.resize_(0))
     yield x, windows
+
+
+@pytest.mark.parametrize("widen", [lambda x: x.view(torch.complex64), torch.view_as_complex])
+@pytest.mark.parametrize("placement", [Shard(0), Replicate()])
+@pytest.mark.parametrize("start", [2, 3])
+@like_one_device(a=3)
+def test_a_wider_dtype_needs_an_aligned_start(start, placement, widen):
+    pair = put(numbers(5), [placement])[start : start + 2].view(1, 2)
+    try:
+        yield widen(pair)
+    except RuntimeError:
+        yield "refused"
+
+
+def test_a_list_of_conjugate_views_can_be_written_though_torch_lacks_that():
+    def body(mesh):
+        x = hd.full((4,), 1 + 2j, device_mesh=mesh, placements=("a",))
+        torch._foreach_add_([x.conj()], 1j)
+        assert x.tolist() == [1 + 1j] * 4
+
+    hd.simulate(body, a=3)

@@ -270,6 +270,26 @@ def test_from_local_stays_in_step_with_the_tensor_that_it_adopts():
     hd.simulate(body, x=2)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [lambda x: x.add_(1), lambda x: x.data[:].add_(1), lambda x: torch._foreach_add_([x], 1)],
+)
+def test_every_write_reaches_those_who_share_the_shard(write):
+    def body(mesh):
+        x = hd.zeros(4, 4, device_mesh=mesh, placements=("x", None))
+        row, other = x[1], hd.ShardedTensor.from_local(x.to_local(), mesh, x.placements)
+        alone = hd.zeros(4, device_mesh=mesh, placements=("x",))
+        for count in range(1, 4):
+            write(other)
+            assert row.tolist() == [count] * 4
+            loss = (alone.to_local() * torch.ones(2, requires_grad=True)).sum()
+            write(alone)
+            with pytest.raises(RuntimeError, match="modified"):
+                loss.backward()
+
+    hd.simulate(body, x=2)
+
+
 def test_overwriting_a_saved_shard_raises():
     def body(mesh):
         x = hd.ones(4, device_mesh=mesh, placements=("dp",), requires_grad=True)

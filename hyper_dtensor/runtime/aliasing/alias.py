@@ -19,7 +19,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import route
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.holder import PENDING, READ, SUM, WRITE, Cell, Held
+from hyper_dtensor.runtime.holder import COUNT, PENDING, READ, SUM, WRITE, Cell, Held
 from hyper_dtensor.runtime.moving import transfer
 from hyper_dtensor.runtime.watching import watch
 
@@ -53,8 +53,8 @@ class State:
 
     writes: int = 0
     is_watched: bool = False  # there are linked copies
-    is_borrowed: bool = False  # autograd may have saved the root as a plain tensor
     is_blind: bool = False  # others may write the root, and no version counter would tell
+    is_reshaped: bool = False  # autograd would mistake some views' elements: see reshaping.py
     parent: Cell | None = None
     link: Link | None = None
     loans: list[Loan] = field(default_factory=list)
@@ -72,9 +72,10 @@ def _state(cell: Cell) -> State:
 def _regate(cell: Cell) -> None:
     state = _state(cell)
     reads = bool(state.link or state.loans or state.sums or state.pending)
-    writes = reads or state.is_watched or state.is_borrowed
     is_summed, is_pending = cell.total is not None, state.pending is not None
-    cell.gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
+    writes = reads or state.is_watched or state.is_reshaped
+    gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
+    cell.gate = gate | cell.gate & COUNT
 
 
 def lineage(cell: Cell) -> list[Cell]:
@@ -127,11 +128,43 @@ def set_pending(x: Held, wait: Callable[[], None] | None) -> None:
     _regate(cell)
 
 
-def borrow(x: Held) -> None:
-    """Let autograd see the next write to `x`, in case it has saved the shard as a plain tensor."""
-    base = lineage(holder.cell_of(x))[-1]
-    _state(base).is_borrowed = True
+def mark_reshaped(cell: Cell) -> None:
+    base = lineage(cell)[-1]
+    _state(base).is_reshaped = True
     _regate(base)
+
+
+def is_reshaped(x: Tensor) -> bool:
+    if not isinstance(x, Held) or x._cell is None or not x._cell.gate & WRITE:
+        return False
+    return _state(lineage(x._cell)[-1]).is_reshaped
+
+
+def count_writes(x: Held) -> Tensor:
+    """A plain tensor whose version grows with every later write to `x` or an alias of it.
+
+    That is how autograd and other sharded tensors learn of a write to memory that they share.
+    """
+    base = lineage(holder.cell_of(x))[-1]
+    if not base.gate & COUNT:
+        _give_counter(base)
+        base.gate |= COUNT
+    return base.root
+
+
+def _give_counter(cell: Cell) -> None:
+    if cell.root.is_inference():
+        cell.root = _compat.with_version_counter(cell.root)
+
+
+def writes_to(x: Held) -> int:
+    """Changes with every write after the first call. Unlike autograd's, it sees `.data` too."""
+    return _compat.version(count_writes(x))
+
+
+def identity(x: Held) -> object:
+    """Stands for the memory that `x` views, without keeping that alive."""
+    return _state(holder.cell_of(x))
 
 
 def adopt(x: Held) -> None:
@@ -139,12 +172,12 @@ def adopt(x: Held) -> None:
     if x._local.is_inference():
         _state(holder.cell_of(x)).is_blind = True
     else:
-        borrow(x)
+        count_writes(x)
 
 
 def settle(x: Tensor, op: str) -> None:
     """Bring the memory of `x` up to date, before `op` reads or writes it."""
-    if not isinstance(x, Held) or x._cell is None or not x._cell.gate:
+    if not isinstance(x, Held) or x._cell is None or not x._cell.gate & ~COUNT:
         return
     *copies, base = cells = lineage(x._cell)
     state = _state(base)
@@ -186,8 +219,7 @@ def _write_back(links: list[Link], base: Cell, op: str) -> None:
             buffers.assign(found.source, value)
     state = _state(base)
     state.writes += 1
-    if state.is_borrowed:
-        state.is_borrowed = False
+    if base.gate & COUNT:
         torch.autograd.graph.increment_version(base.root)
     _forget(base)
     if not any(found.source_spec.overlaps for found in links):
@@ -206,13 +238,12 @@ def _carry(cause: watch.Cause, found: Link, shard: Tensor, src: Spec, dst: Spec)
 def lend(x: Held) -> Tensor:
     """The shard of `x`, as a tensor whose writes the root's version counter sees."""
     settle(x, "to_local")
-    if x._cell is None and not x._local.is_inference():
+    if count_writes(x) is x._local:
         return x._local.detach()
     cell = holder.cell_of(x)
-    if cell.root.is_inference():
-        cell.root = _compat.with_version_counter(cell.root)
     *copies, base = lineage(cell)
     if copies:
+        _give_counter(cell)
         links, loans = [each.state.link for each in copies], _state(base).loans
         links[0].copy = cell.root
         if not any(loan.links[0] is links[0] for loan in loans):

@@ -14,7 +14,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import same_strides, storage_length
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
 from hyper_dtensor.runtime import holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, reshaping
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
@@ -25,6 +25,9 @@ def prepared(schema: Schema, named: dict[str, Any]) -> dict[str, Any]:
     op = watch.outer_op(schema.packet)
     found = list(schema.walk(named, Held))
     targets = [(item, x) for name, item, x in found if name in schema.written]
+    if targets:
+        operands = (x for _, _, x in schema.walk(named, Tensor))
+        reshaping.check_write((x for _, x in targets), operands)
     tensors = []
     for name, item, x in found:
         alias.settle(x, op)

@@ -65,6 +65,14 @@ class Call {
     return h ^ h >> 32;
   }
 
+  // As alias.count_writes asks.
+  void count_writes() const {
+    for (const Operand& operand : operands) {
+      Cell* cell = operand.is_written && operand.sharded ? operand.sharded->cell_if_any() : nullptr;
+      if (cell && cell->gate & COUNT) cell->root.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+
   // Python sees neither an undefined tensor nor a wrapped number as a tensor.
   static bool is_operand(const c10::IValue& value) {
     return value.isTensor() && value.toTensor().defined() &&
@@ -146,7 +154,7 @@ class Call {
     has_sharded_ = true;
     Operand operand{&tensor, &x, &x.spec, {}, is_written};
     Cell* cell = x.cell_if_any();
-    if (int gate = cell ? cell->gate & (is_view_ ? PENDING : ~0) : 0) {
+    if (int gate = cell ? cell->gate & (is_view_ ? PENDING : ~COUNT) : 0) {
       if (is_written || gate & (READ | PENDING)) return false;
       if (gate & SUM && x.spec->reduced && !use_total(*cell, operand)) return false;
     }

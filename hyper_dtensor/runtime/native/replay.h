@@ -126,6 +126,7 @@ class Kernel : public c10::OperatorKernel {
     const bool bumps = is_early_ && op_.facts.written;
     if (!recipe || (bumps && !recipe->returns_self)) return false;
     hits.fetch_add(1, std::memory_order_relaxed);
+    if (op_.facts.written && !recipe->decomposes) call.count_writes();
     recipe->run(handle, call, count, stack);
     if (bumps) stack.back().toTensor().unsafeGetTensorImpl()->bump_version();
     return true;

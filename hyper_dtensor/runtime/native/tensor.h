@@ -13,7 +13,8 @@
 namespace hd {
 
 using Ints = c10::SmallVector<int64_t, 6>;
-constexpr int READ = 1, WRITE = 2, SUM = 4, PENDING = 8;  // the bits of Cell::gate, as in holder.py
+// The bits of Cell::gate, as in holder.py.
+constexpr int READ = 1, WRITE = 2, SUM = 4, PENDING = 8, COUNT = 16;
 
 inline PyTypeObject* tensor_class = nullptr;
 
@@ -87,7 +88,7 @@ struct Spec {
 };
 using SpecPtr = std::shared_ptr<Spec>;
 
-// Only `gate` may be used without the GIL.
+// Only `gate` may be used without the GIL, and `root` once COUNT is set, which fixes it.
 struct Cell : c10::intrusive_ptr_target {
   Cell(at::Tensor root, SpecPtr spec) : root(std::move(root)), spec(std::move(spec)) {}
   ~Cell() override { drop(state); }
