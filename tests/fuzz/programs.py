@@ -39,9 +39,10 @@ KINDS = [
 
 
 def double_shard(x):
-    """Doubling every factor of a product would do more than double it."""
-    is_product = any(p.is_partial("product") for p in getattr(x, "placements", ()))
-    (x.data if is_product else twins.shard(x)).mul_(2)
+    """Doubling the terms doesn't double a product, nor a maximum if an integer term overflows."""
+    unfit = ["product"] + ["max", "min"] * (not x.is_floating_point())
+    is_unfit = any(p.is_partial(op) for p in getattr(x, "placements", ()) for op in unfit)
+    (x.data if is_unfit else twins.shard(x)).mul_(2)
 
 
 def peek(x):
@@ -453,11 +454,11 @@ class Blanks:
     def _is_safe(self, x):
         """Whether one device defines a write that reads `x`: it does the obvious, or raises."""
         target = self.tensor
-        return (
-            x is target
-            or not shares_memory(x, target)
-            or x.is_contiguous() & target.is_contiguous()
-        )
+        if x is target or not shares_memory(x, target):
+            return True
+        if torch.equal(addresses(x), addresses(target)) and x.stride() != target.stride():
+            return False  # see docs/limits.md
+        return x.is_contiguous() and target.is_contiguous()
 
     def source(self):
         shape = self._broadcast(self.shape)

@@ -57,8 +57,9 @@ FUNCTIONS = _lines("""
     {x}.clamp(-1, 2)
     {x}.relu()
     {x}.maximum({like})
-    {x} > {operand}
-    {x} == {operand}
+    {x}.gt({operand})
+    {x}.eq({operand})
+    {x} > {scalar}
     {x}.isnan()
     {x}.nan_to_num(1, 2, -2).to({dtype})
     {x}.double()

@@ -102,3 +102,18 @@ def test_a_list_of_conjugate_views_can_be_written_though_torch_lacks_that():
         assert x.tolist() == [1 + 1j] * 4
 
     hd.simulate(body, a=3)
+
+
+@pytest.mark.parametrize("compare", [torch.gt, torch.eq])
+@like_one_device(a=3, b=2)
+def test_a_comparison_takes_the_memory_order_of_its_plain_first_operand(compare):
+    yield compare(numbers(3, 6), put(numbers(6, 3).t(), [Shard(1), Shard(0)]))
+
+
+def test_an_out_that_is_the_input_but_for_an_idle_stride_is_written():
+    def body(mesh):
+        x = hd.ones(1, 4, device_mesh=mesh, placements=(None, "a"))
+        torch.neg(x, out=x[::3])
+        assert x.tolist() == [[-1] * 4]
+
+    hd.simulate(body, a=3)
