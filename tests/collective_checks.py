@@ -72,9 +72,10 @@ def check_reductions(device_mesh, axes, dtypes=DTYPES):
                 scattered = group.reduce_scatter(flat, op, sizes, "test").wait()
                 same(scattered, want.split(sizes)[group.index])
                 same(flat, terms[group.index])
-            terms = [data(member, 7, dtype) for member in group.members]
-            flat = terms[group.index].to(device, copy=True)
-            same(group.all_reduce(flat, op, "test").wait(), reduced(terms, op))
+            for size in (7, 2**15 + 1):  # on both sides of gloo's `one_round_bytes`
+                terms = [data(member, size, dtype) for member in group.members]
+                flat = terms[group.index].to(device, copy=True)
+                same(group.all_reduce(flat, op, "test").wait(), reduced(terms, op))
 
 
 def check_extremes(device_mesh, axes):

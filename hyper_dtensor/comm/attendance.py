@@ -29,10 +29,11 @@ class Turn(NamedTuple):
     ranks: tuple[int, ...]
     call: str
     line: str
+    sent_as: str = ""  # the backend's collective, where `call` names another
 
     @property
     def kind(self) -> str:
-        return self.call.partition(" ")[0]
+        return self.sent_as or self.call.partition(" ")[0]
 
 
 class Status(NamedTuple):
@@ -66,10 +67,10 @@ class Attendance:
 
     @contextlib.contextmanager
     def waiting(
-        self, series: str, number: int, ranks: tuple[int, ...], call: str
+        self, series: str, number: int, ranks: tuple[int, ...], call: str, sent_as: str = ""
     ) -> Iterator[Turn]:
         """After a failure the status stays, for the ranks that fail later."""
-        self._waiting = turn = Turn(series, number, ranks, call, user_line())
+        self._waiting = turn = Turn(series, number, ranks, call, user_line(), sent_as)
         self.publish()
         yield turn
         self._waiting = None

@@ -20,12 +20,14 @@ class Backend:
     moves: frozenset[torch.dtype]  # any other dtype travels as bytes
     reduces: frozenset[torch.dtype]  # any other dtype is widened, or gathered and reduced locally
     prefers_all_to_all: bool = False  # to its reduce_scatter, and to a padded all_gather
+    one_round_bytes: int = 0  # up to this total, sending all terms to all beats its all_reduce
     blocks: bool = False  # waiting blocks the host, where others only order two device streams
     tiled_storage: bool = False  # it sends a storage as it lies, which may not be row-major
 
 
-# Gloo's reduce_scatter is an all_reduce inside, so all_to_all moves half the bytes.
-GLOO = Backend("gloo", _USUAL, _USUAL, prefers_all_to_all=True, blocks=True)
+# Gloo's reduce_scatter is an all_reduce inside, so all_to_all moves half the bytes. Its all_reduce
+# goes twice around a ring, however small the tensor.
+GLOO = Backend("gloo", _USUAL, _USUAL, prefers_all_to_all=True, one_round_bytes=2**16, blocks=True)
 NCCL = Backend("nccl", _USUAL, _USUAL)
 HCCL = Backend("hccl", _EVERYWHERE | {torch.uint8}, _EVERYWHERE, tiled_storage=True)
 FAKE = Backend("fake", _USUAL, _USUAL)  # moves nothing: for timing and tracing on one process

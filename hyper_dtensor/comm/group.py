@@ -61,15 +61,13 @@ class Group:
     def all_reduce(self, flat: Tensor, op: str, label: str) -> Pending:
         if flat.is_meta or self.size == 1 or not flat.numel():
             return Pending(flat)
-        if op == "sum" and flat.dtype in self.backend.reduces:
-            return self._start("all_reduce", label, None, flat, op)
         values, op, restore = restate(flat, op, self.size, self.backend)
         count = values.numel()
         if values.dtype in self.backend.reduces:
             pending = self._start("all_reduce", label, None, values, op)
         elif values.nbytes * self.size <= GATHERED_BYTES:
             pending = self.all_gather(values, [count] * self.size, label)
-            pending.then(lambda pieces: fold(pieces.view(self.size, count), op))
+            pending.then(lambda pieces: fold(pieces, self.size, op))
         else:
             # Waiting here, not in `wait`, starts both halves in the same order on every rank.
             sizes = [(count + i) // self.size for i in range(self.size)]
@@ -87,7 +85,7 @@ class Group:
             sizes, ours = [2 * size for size in sizes], 2 * ours
         if self._by_all_to_all(sizes) or values.dtype not in self.backend.reduces:
             pending = self.all_to_all(values, sizes, [ours] * self.size, label)
-            return pending.then(lambda pieces: fold(pieces.view(self.size, ours), op)).then(restore)
+            return pending.then(lambda pieces: fold(pieces, self.size, op)).then(restore)
         most = max(sizes)
         if min(sizes) < most:
             values = torch.cat([_padded(piece, most) for piece in values.split(list(sizes))])

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from hyper_dtensor._compat import groups
 from hyper_dtensor.comm.attendance import PATIENCE, Attendance, Turn
 from hyper_dtensor.comm.backends import Backend
 from hyper_dtensor.comm.exit import abandon
+from hyper_dtensor.comm.reduction import fold
 from hyper_dtensor.comm.source import user_line
 from hyper_dtensor.comm.watch import Watch
 from hyper_dtensor.comm.world import Collective, Link
@@ -32,6 +34,14 @@ _ALL_TO_ALL = _options(dist.AllToAllOptions)
 _SLICE = timedelta(seconds=PATIENCE)
 
 
+class _Flight(NamedTuple):
+    work: Any
+    number: int
+    call: str
+    asked: Collective
+    terms: Collective | None  # what was sent in its place
+
+
 class ProcessLink(Link):
     """Calls the process group directly: torch.distributed's wrappers only repeat our checks."""
 
@@ -43,11 +53,22 @@ class ProcessLink(Link):
         self._series = groups.digest((group.group_name, self.ranks))
         self._attendance, self._watch = attendance, watch
 
-    def start(self, collective: Collective, where: str) -> Any:
+    def start(self, collective: Collective, where: str) -> _Flight:
         number, call = self._attendance.count(self._series), collective.describe(where)
         if self._watch:
             self._watch.started.append(Turn(self._series, number, self.ranks, call, user_line()))
-        return self._launch(collective), number, call
+        terms = self._in_one_round(collective)
+        return _Flight(self._launch(terms or collective), number, call, collective, terms)
+
+    def _in_one_round(self, collective: Collective) -> Collective | None:
+        """For a small all-reduce, the collective that gives every rank all the terms."""
+        own, count = collective.input, len(self.ranks)
+        if collective.kind != "all_reduce" or own.nbytes * count > self.backend.one_round_bytes:
+            return None
+        copies = torch.cat([own] * count)
+        return Collective(
+            "all_to_all", collective.label, torch.empty_like(copies), copies, ([], [])
+        )
 
     def _launch(self, collective: Collective) -> Any:
         kind, _, output, source, argument = collective
@@ -63,23 +84,28 @@ class ProcessLink(Link):
             return getattr(group, groups.REDUCE_SCATTER)(output, source, _SCATTER[argument])
         return group.broadcast([output], _options(dist.BroadcastOptions, rootRank=argument))
 
-    def finish(self, handle: Any) -> None:
-        work, number, call = handle
+    def finish(self, handle: _Flight) -> None:
+        work, _, _, asked, terms = handle
         if not self.backend.blocks:
             work.wait()  # with a timeout, NCCL would block the host
-            return
-        try:
-            if not _ends_soon(work):
-                self._wait_long(work, number, call)
-        except BaseException:
-            if not work.is_completed():
-                abandon(self.group, work)
-            raise
+        else:
+            try:
+                if not _ends_soon(work):
+                    self._wait_long(handle)
+            except BaseException:
+                if not work.is_completed():
+                    abandon(self.group, work)
+                raise
+        if terms:
+            asked.output.copy_(fold(terms.output, len(self.ranks), asked.argument))
 
-    def _wait_long(self, work: Any, number: int, call: str) -> None:
+    def _wait_long(self, flight: _Flight) -> None:
         """In slices, between which Ctrl-C gets through. The backend enforces the timeout."""
         start, attendance, look = time.monotonic(), self._attendance, 1.0
-        with attendance.waiting(self._series, number, self.ranks, call) as turn:
+        work, number, call, asked, terms = flight
+        with attendance.waiting(
+            self._series, number, self.ranks, call, (terms or asked).kind
+        ) as turn:
             while not work.is_completed():
                 if not _ends_soon(work) and time.monotonic() - start > look:
                     look = min(2 * look, look + 10)

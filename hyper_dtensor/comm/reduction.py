@@ -12,6 +12,12 @@ from hyper_dtensor.comm.backends import Backend
 
 OPS = ("sum", "avg", "max", "min", "product")
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_PAIRWISE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class Restated(NamedTuple):
@@ -25,6 +31,8 @@ class Restated(NamedTuple):
 def restate(flat: Tensor, op: str, ranks: int, backend: Backend) -> Restated:
     """Complex sums become two values per element. Reads only the dtype, so all ranks agree."""
     dtype = flat.dtype
+    if op == "sum" and dtype in backend.reduces:
+        return Restated(flat, op)
     ordered = op in ("max", "min")
     if op not in OPS:
         raise ValueError(f"op: expected one of {', '.join(OPS)}, not {op!r}")
@@ -72,10 +80,13 @@ def _sortable(bits: Tensor) -> Tensor:
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
-def fold(pieces: Tensor, op: str) -> Tensor:
-    """Reduce the rows of a matrix."""
-    if op == "sum":
-        return pieces.sum(0, dtype=pieces.dtype)
-    if op == "product":
-        return pieces.prod(0, dtype=pieces.dtype)
-    return pieces.amax(0) if op == "max" else pieces.amin(0)
+def fold(pieces: Tensor, count: int, op: str) -> Tensor:
+    """Reduce `count` equal pieces one by one, so that ranks on any processor get the same bits."""
+    first, *rest = pieces.view(count, len(pieces) // count).unbind()
+    if first.itemsize < 4 and first.is_floating_point():  # rounded once, not at every piece
+        return fold(pieces.float(), count, op).to(first.dtype)
+    combine = _PAIRWISE[op]
+    total: Tensor = combine(first, rest.pop(0)) if rest else first.clone()
+    for piece in rest:
+        combine(total, piece, out=total)
+    return total

@@ -162,5 +162,5 @@ def _result(calls: list[Collective], index: int) -> torch.Tensor:
     inputs = torch.stack([call.input for call in calls])
     if kind == "all_gather":
         return inputs.view(-1)
-    total = fold(inputs, argument)
+    total = fold(inputs.flatten(), len(calls), argument)
     return total if kind == "all_reduce" else total.chunk(len(calls))[index]

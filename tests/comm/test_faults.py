@@ -102,6 +102,17 @@ def test_an_extra_collective_is_named_long_before_the_timeout():
         assert pool.run(body, x=2, timeout=100) == [lines] * 2
 
 
+def test_a_loss_that_one_rank_reads_is_told_from_the_others_gradients():
+    def body(mesh):
+        size, label = (1, "item") if mesh.get_rank() == 0 else (2**16, "backward")
+        started = group_of(mesh_of(mesh), (0,)).all_reduce(torch.ones(size), "sum", label)
+        return complaint(started.wait, ShardingError)
+
+    with Pool() as pool:
+        for text in pool.run(body, x=2, timeout=100):
+            assert "different calls" in text and "(item)" in text and "(backward)" in text
+
+
 def test_a_slow_rank_is_no_error(gloo):
     def body(mesh):
         time.sleep(0.6 * (mesh.get_rank() == 3))

@@ -85,22 +85,26 @@ def test_an_ordinary_collective_is_one_labelled_call(gloo):
         group, flat = group_of(mesh_of(mesh), (0, 1)), torch.ones(8)
         with torch.profiler.profile() as profile:
             group.all_reduce(flat, "max", "amax").wait()
+            group.all_reduce(flat.repeat(1000), "sum", "sum").wait()
             group.reduce_scatter(flat, "sum", [2] * 4, "mm").wait()
         names = [event.name for event in profile.events()]
         return [name for name in names if name.startswith(("c10d::", "hyper_dtensor::"))]
 
     assert gloo(body)[0] == [
         'hyper_dtensor::all_reduce over mesh axes "dp", "tp" (amax)',
+        "c10d::alltoall_base_",  # it is small, so it takes one round
+        'hyper_dtensor::all_reduce over mesh axes "dp", "tp" (sum)',
         "c10d::allreduce_",
         'hyper_dtensor::all_to_all over mesh axes "dp", "tp" (mm)',
         "c10d::alltoall_base_",
     ]
 
 
-def test_sums_have_the_same_bits_on_every_rank_and_every_run(ranks):
+@pytest.mark.parametrize("size", [1001, 5001])
+def test_sums_have_the_same_bits_on_every_rank_and_every_run(ranks, size):
     def body(mesh):
         group = group_of(mesh_of(mesh), (0, 1))
-        terms = torch.randn(4, 1001) * 10 ** torch.randn(4, 1001)
+        terms = torch.randn(4, size) * 10 ** torch.randn(4, size)
         return group.all_reduce(terms[group.index].clone(), "sum", "").wait().tolist()
 
     first, *rest = ranks(body) + ranks(body)
