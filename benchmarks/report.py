@@ -153,6 +153,9 @@ def sections(results: Results) -> dict[str, str]:
         columns = {"torch": "DTensor", "ours": "Ours"}
         found["ops"] = _ops(results)
         found["first"] = _table("First `mm`, ms", results["first"], columns, ["torch"])
+    if "overlap" in results:
+        columns = {"waits": "Default", "ours": "`async_op=True`"}
+        found["overlap"] = _table("Gather of 4 MiB, ms", results["overlap"], columns, [])
     found |= {"steps": _steps(results), "losses": _losses(results)}
     return {name: text for name, text in found.items() if text}
 

@@ -29,6 +29,7 @@ PARTS: dict[str, tuple[list[str], dict[str, str]]] = {  # each one's launcher an
     "ops": ([], {}),
     "python": ([], {"HYPER_DTENSOR_NATIVE": "0"}),
     "time": (ON_RANKS, {}),
+    "overlap": (ON_RANKS, {}),
     "footprint": (ON_RANKS, meters.EXACT_MEMORY),
 }
 
@@ -38,6 +39,8 @@ def measure(part: str, args: argparse.Namespace) -> dict[str, Any]:
         return host.measure(args.device, args.tiny, with_first_calls=True)
     if part == "python":
         return {"python": host.measure(args.device, args.tiny, with_first_calls=False)["warm"]}
+    if part == "overlap":
+        return steps.overlaps(args.device, args.tiny)
     cases = [case for case in CASES if case.name in args.cases]
     return (steps.times if part == "time" else steps.footprints)(cases, args.device, args.tiny)
 

@@ -79,15 +79,39 @@ def times(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]
     tables = _tables()
     for case, mesh in _meshes(cases, device):
         works = {name: build(case, name, mesh, tiny) for name in contenders(case)}
-        rounds = 1 if tiny else 3 if case.large else 5 if case.new_tokens else 15
+        rounds = 1 if tiny else 5 if case.large else 5 if case.new_tokens else 31
         for name, seconds in meters.in_turns(works, rounds, settle=lambda: _by_rank(0)).items():
-            slowest = [max(_by_rank(each)) for each in seconds]
-            tables["time"][case.name][name] = statistics.median(slowest) * 1e3
+            tables["time"][case.name][name] = _median_of_slowest(seconds)
         _check_agreement(case, works)
         del works["plain"]
         for name, work in works.items():
             tables["collectives"][case.name][name] = meters.count_collectives(work)
     return tables
+
+
+def overlaps(device: str, tiny: bool) -> dict[str, meters.Table]:
+    """Median milliseconds for a gather that is awaited at once, or at its first use."""
+    mesh, size = hd.init_mesh(device=device, dp=RANKS), 8 if tiny else 1024
+    x = hd.randn(size, size, device_mesh=mesh, placements=("dp", None))
+    other = torch.randn(size // 2, size // 2, device=x.device)
+
+    def work(async_op: bool, products: int) -> None:
+        gathered = x.redistribute(mesh, (None, None), async_op=async_op)
+        for _ in range(products):
+            other @ other
+        gathered.sum()
+        meters.synchronize(device)
+
+    tables = _tables()
+    for row, products in (("used at once", 0), ("used after two products", 2)):
+        works = {n: functools.partial(work, n == "ours", products) for n in ("waits", "ours")}
+        for name, seconds in meters.in_turns(works, 1 if tiny else 40, lambda: _by_rank(0)).items():
+            tables["overlap"][row][name] = _median_of_slowest(seconds)
+    return tables
+
+
+def _median_of_slowest(seconds: list[float]) -> float:
+    return statistics.median(max(_by_rank(each)) for each in seconds) * 1e3
 
 
 def _footprint(case: Case, name: str, mesh: DeviceMesh, tiny: bool) -> dict[str, float]:

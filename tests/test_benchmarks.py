@@ -25,6 +25,7 @@ RESULTS = {
         "tensor parallel": STEP,
         "generation": STEP,
     },
+    "overlap": {"used at once": {"waits": 9.0, "ours": 10.0}},
     "traffic": {"tensor parallel": {"hand": 50.0, "torch": 60.0, "ours": 51.0}},
 }
 
@@ -104,7 +105,7 @@ def test_writing_refreshes_every_marked_region_and_nothing_else(tmp_path):
 @pytest.mark.timeout(900)
 def test_every_benchmark_runs():
     output = python(ROOT / "benchmarks/run.py", "--tiny", timeout=880).stdout
-    for name in ("Ours in Python", "First `mm`", *report.STEP_TITLES.values()):
+    for name in ("Ours in Python", "First `mm`", "Gather", *report.STEP_TITLES.values()):
         assert f"| {name}" in output
     for case in CASES:
         assert output.count(f"| {case.name} |") == 4

@@ -38,7 +38,7 @@ def set_hooks(x: Any, gradient: dict[int, Any], accumulation: dict[int, Any]) ->
 
 
 def move_memory(target: Tensor, source: Tensor) -> None:
-    """Give the emptied storage of `target` the bytes of `source`, a dense tensor to be dropped."""
+    """Give the storage of `target` the bytes of `source`, a dense tensor that is to be dropped."""
     empty, full = target.untyped_storage(), source.untyped_storage()
     if hasattr(empty, "_swap_data_ptr_") and full.nbytes() == source.nbytes and full.resizable():
         empty._swap_data_ptr_(full)

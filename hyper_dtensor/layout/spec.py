@@ -76,7 +76,11 @@ class Spec:
     @property
     def reduced(self) -> Spec:
         """The same shards with no reduction pending."""
-        return self.placed(self.dims) if self.partial else self
+        return self._without_partial if self.partial else self
+
+    @cached_property
+    def _without_partial(self) -> Spec:
+        return self.placed(self.dims)
 
     def dense(self) -> Spec:
         """The spec of a copy: the same dim order, with no gaps and no overlap."""

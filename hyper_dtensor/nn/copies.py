@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_dtensor import _compat
 from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import restricted
@@ -89,7 +90,7 @@ class Copies:
             wait, self.wait = self.wait, None
             for copy, value in zip(self.tensors, wait(), strict=True):
                 modules.move_memory(copy._local, value._local)
-                alias.set_pending(copy, None)
+                alias.set_pending(holder.cell_of(copy), None)
 
     def free(self) -> None:
         if self.source_stamps is None:
@@ -120,7 +121,7 @@ class Copies:
         refill = functools.partial(_refill, weakref.ref(self))
         for copy in self.tensors:
             copy._local.untyped_storage().resize_(0)
-            alias.set_pending(copy, refill)
+            alias.set_pending(holder.cell_of(copy), refill)
 
 
 def _refill(reference: Callable[[], Copies | None]) -> None:
@@ -133,7 +134,7 @@ def _refill(reference: Callable[[], Copies | None]) -> None:
 
 
 def _place(x: Held) -> tuple[Any, ...]:
-    return alias.identity(x), x._spec, x.storage_offset()
+    return alias.identity(x), x._spec, _compat.tensor_base.storage_offset(x)
 
 
 def _blank(source: Source, dtype: torch.dtype | None) -> Held:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hyper_dtensor.layout.dim import local_size
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.plan.route import Step, route
+from hyper_dtensor.plan.route import Step, communicate, route
 from hyper_dtensor.plan.solver import Problem, Solution
 from hyper_dtensor.rules.call import Call, UnknownOutputs
 from hyper_dtensor.rules.decision import Batch, Composite, Decision, Here, Signature, Strategy
@@ -54,9 +54,7 @@ class Plan:
 
     @cached_property
     def communicates(self) -> bool:
-        return any(
-            step.communicates for steps in (*self.inward, *self.outward.values()) for step in steps
-        )
+        return communicate(*self.inward, *self.outward.values())
 
     @cached_property
     def is_fallback(self) -> bool:

@@ -36,6 +36,11 @@ class Step(NamedTuple):
         return self.kind in COLLECTIVES
 
     @property
+    def gives_total(self) -> bool:
+        """Whether it leaves the same shard with nothing pending, which is worth remembering."""
+        return self.kind == "all_reduce" and not self.dst.partial
+
+    @property
     def nbytes(self) -> int:
         """The larger of a rank's input and output."""
         return max(self.src.largest_nbytes, self.dst.largest_nbytes)
@@ -48,6 +53,10 @@ class Step(NamedTuple):
         ranks = self.src.mesh.count(self.axes)
         rounds = {"all_reduce": 2, "reduce_scatter": ranks}.get(self.kind, 1)
         return LATENCY_BYTES + rounds * self.dst.largest_nbytes * (ranks - 1) // ranks
+
+
+def communicate(*routes: Iterable[Step]) -> bool:
+    return any(step.kind in COLLECTIVES for steps in routes for step in steps)
 
 
 def cost(src: Spec, dst: Spec) -> int:

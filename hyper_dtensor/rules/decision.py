@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_dtensor.layout.dim import Dim
+from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules.call import Call
 
@@ -37,14 +39,17 @@ class Here:
         return list(self.spec(name).local_shape)
 
     def positions(self, name: str, dim: int, device: torch.device) -> Tensor:
-        """The global positions along `dim` that this rank holds, ascending."""
-        found = torch.zeros(1, dtype=torch.int64, device=device)
-        for f in self.spec(name).dims[dim]:
-            span = f.span(self.call.mesh.coordinate)
-            found = (
-                found[:, None] * f.size + torch.arange(span.start, span.stop, device=device)
-            ).flatten()
-        return found
+        return positions(self.spec(name).dims[dim], self.call.mesh.coordinate, device)
+
+
+def positions(dim: Dim, coordinate: Coordinate, device: torch.device | str = "cpu") -> Tensor:
+    """The global positions along `dim` that the rank at `coordinate` holds, ascending."""
+    found = torch.zeros(1, dtype=torch.int64, device=device)
+    for f in dim:
+        span = f.span(coordinate)
+        steps = torch.arange(span.start, span.stop, device=device)
+        found = (found[:, None] * f.size + steps).flatten()
+    return found
 
 
 # Both run once per plan. `Rewrite` gives new values for arguments such as sizes, which native code

@@ -30,6 +30,7 @@ class Schema:
     by_type: frozenset[str]  # arithmetic scalars: a plan holds for all values of one type
     returned: tuple[str | None, ...]  # for each result, the written argument that it is
     is_view: bool
+    asks_autograd: bool  # its plan depends on whether the leaf that gets its result is split
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """All arguments by name, in schema order."""
@@ -103,6 +104,7 @@ def schema_of(op: Op) -> Schema:
         defaults={arg.name: arg.default_value for arg in raw.arguments if arg.has_default_value()},
         tensors=tuple(name for name, kind in kinds.items() if "Tensor" in kind),
         written=frozenset(_compat.written_arguments(op)),
+        asks_autograd=packet == "embedding_dense_backward",
         outs=tuple(arg.name for arg in raw.arguments if arg.is_out),
         by_type=frozenset(name for name, kind in kinds.items() if any(k in kind for k in loose)),
         returned=tuple(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,21 +16,23 @@ from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching.watch import Cause
 
+Copy = Callable[[Any, Spec, Cause], Held]
+
 
 class Redistribute(torch.autograd.Function):
     """A copy in another layout. Its gradient goes back to the first, with no reduction pending."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, spec: Spec, cause: Cause) -> Held:
+    def forward(ctx: Any, x: Tensor, spec: Spec, cause: Cause, copy: Copy) -> Held:
         ctx.source = x._spec.reduced if isinstance(x, Held) else None
         ctx.cause = cause._replace(reason="the gradient goes back to the input's layout")
-        return moves.copy_as(x, spec, cause)
+        return copy(x, spec, cause)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:
         if ctx.source is None:
-            return full_tensor(grad, ctx.cause), None, None
-        return redistribute(grad, ctx.source, ctx.cause), None, None
+            return full_tensor(grad, ctx.cause), None, None, None
+        return redistribute(grad, ctx.source, ctx.cause), None, None, None
 
 
 class ToLocal(torch.autograd.Function):
@@ -94,18 +97,19 @@ def to_local(x: Held, grad_spec: Spec | None = None) -> Tensor:
     return shard
 
 
-def redistribute(x: Tensor, spec: Spec, cause: Cause) -> Any:
+def redistribute(x: Tensor, spec: Spec, cause: Cause, copy: Copy = moves.copy_as) -> Any:
     """`x` itself if it has the layout of `spec`, and otherwise a copy that has."""
     own = holder.spec_on(spec.mesh, x)
     is_there = own.mesh is spec.mesh and (own.dims, own.partial) == (spec.dims, spec.partial)
     if isinstance(x, Held) and is_there:
         return x
     goal = Spec(spec.mesh, spec.dims, spec.partial, own.dense().strides, own.dtype)
-    return Redistribute.apply(x, goal, cause) if _is_tracked(x) else moves.copy_as(x, goal, cause)
+    return Redistribute.apply(x, goal, cause, copy) if _is_tracked(x) else copy(x, goal, cause)
 
 
 def full_tensor(x: Tensor, cause: Cause, grad_spec: Spec | None = None) -> Tensor:
     if not isinstance(x, Held) or not _is_tracked(x):
         return moves.gathered(x, cause)
-    whole: Tensor = ToLocal.apply(Redistribute.apply(x, x._spec.gathered(), cause), grad_spec, True)
+    gathered = Redistribute.apply(x, x._spec.gathered(), cause, moves.copy_as)
+    whole: Tensor = ToLocal.apply(gathered, grad_spec, True)
     return whole

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -10,24 +11,43 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import groups
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.plan.route import route
+from hyper_dtensor.plan.route import Step, communicate, route
 from hyper_dtensor.runtime import buffers, holder
 from hyper_dtensor.runtime.aliasing import alias
-from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.holder import Cell, Held
 from hyper_dtensor.runtime.moving import exchange, transfer
 from hyper_dtensor.runtime.watching import origin, watch
 
-FIRST_BYTES = 2**20  # so that the first bucket leaves early; later ones grow
+FIRST_BYTES = 2 * 2**20  # so that the first bucket leaves early
 BUCKET_BYTES = 25 * 2**20
 LARGE_BYTES = 4 * 2**20  # a gradient of this size travels alone
 CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 
+class Way:
+    """How a gradient gets from `spec` to the layout `goal`, worked out once."""
+
+    def __init__(self, spec: Spec, goal: Spec) -> None:
+        self.goal = goal
+        self.steps = rest = route(spec, goal)
+        self.communicates = communicate(rest)
+        self.cut: Step | None = None  # a slice, which is taken at once
+        if rest and rest[0].kind == "slice":
+            self.cut, spec, rest = rest[0], rest[0].dst, rest[1:]
+        self.queued, self.rest = spec, rest  # its layout in the bucket, and the steps from there
+        is_staged = bool(rest) and rest[0].kind == "all_reduce"
+        self.arena_key = exchange.fusion_key(rest[0]) if is_staged else None
+        self.stays = is_staged and len(rest) == 1 and spec.order == goal.order
+
+
+way = functools.lru_cache(4096)(Way)
+
+
 class _Job(NamedTuple):
-    target: Held
-    adds: bool
+    cell: Cell  # which is pending
+    memory: Tensor  # where the result goes
+    sum: Held | None = None  # the earlier gradient that holds it, if the result is added
 
 
 @dataclass
@@ -57,11 +77,11 @@ class _Bucket:
     def reduce_as_one(self) -> Callable[[], list[Tensor]]:
         """Reduce the arena with no work per gradient. Nothing is then left to land."""
         assert self.arena is not None
-        flat, step = self.arena[: self.used], self.moves[0].steps[0]
-        wait = exchange.start_flat(step, flat, CAUSE.op)
+        flat, named = self.arena[: self.used], [(move.name, move.steps[0]) for move in self.moves]
+        wait = exchange.start_flat(named[0][1], flat, transfer.announce(CAUSE, named))
 
         def finish() -> list[Tensor]:
-            flat.copy_(wait())
+            buffers.assign(flat, wait())
             return []
 
         return finish
@@ -71,43 +91,48 @@ class Reducer:
     """Until a gradient has landed, any use of its target waits for it."""
 
     def __init__(self) -> None:
+        self.is_watched = bool(watch.observers())
         self.filling: dict[Hashable, _Bucket] = {}
         self.sent: dict[Hashable, int] = {}
         self.flying: list[tuple[_Bucket, Callable[[], list[Tensor]]]] = []
 
-    def reduced(self, source: Held, goal: Spec) -> Held:
-        """A new tensor that will hold `source` in the layout `goal`."""
-        return self._enter(source, goal, None)
+    def place(self, grad: Held, source: Held, way: Way) -> None:
+        """Give `grad` new memory, which will hold `source` in the layout `way.goal`."""
+        bucket, shard = self._enter(source, way)
+        memory = shard if way.stays else buffers.blank(way.goal, shard.device)
+        self._queue(bucket, way, shard, _Job(holder.refill(grad, memory, way.goal), memory))
 
     def add(self, source: Held, target: Held) -> None:
-        self._enter(source, target._spec, target)
-
-    def _enter(self, source: Held, goal: Spec, target: Held | None) -> Held:
-        spec, shard, name = source._spec, source._local, origin.gradient()
-        steps = route(spec, goal)
-        watch.permit(CAUSE, [(name, steps)])
-        if steps and steps[0].kind == "slice":
-            spec, shard, steps = steps[0].dst, transfer.local_step(steps[0], shard), steps[1:]
-        is_staged = bool(steps) and steps[0].kind == "all_reduce"
-        key = exchange.fusion_key(steps[0], shard) if is_staged else None
-        nbytes = spec.largest_nbytes
-        bucket = _Bucket(nbytes) if nbytes >= LARGE_BYTES else self._with_room(key, nbytes)
-        if is_staged:
-            shard = bucket.stage(shard, spec)
-        elif target is not None:  # the source is not ours, and a later hook may write it
+        found = way(source._spec, target._spec)
+        bucket, shard = self._enter(source, found)
+        if not found.arena_key:  # the source is not ours, and a later hook may write it
             with _compat.below_autograd():
                 shard = buffers.duplicate(shard)
-        adds, stays = target is not None, is_staged and len(steps) == 1 and spec.order == goal.order
-        if target is None:
-            target = holder.new(shard if stays else buffers.blank(goal, shard.device), goal)
-        alias.set_pending(target, self.finish)
-        bucket.moves.append(transfer.Move(name, shard, steps))
-        bucket.jobs.append(_Job(target, adds))
-        bucket.nbytes += nbytes
-        bucket.holds_memory |= adds or not stays
+        self._queue(bucket, found, shard, _Job(holder.cell_of(target), target._local, target))
+
+    def _enter(self, source: Held, way: Way) -> tuple[_Bucket, Tensor]:
+        if self.is_watched:
+            watch.permit(CAUSE, [(origin.gradient(), way.steps)])
+        shard = transfer.local_step(way.cut, source._local) if way.cut else source._local
+        nbytes = way.queued.largest_nbytes
         if nbytes >= LARGE_BYTES:
+            bucket = _Bucket(nbytes)
+        else:
+            bucket = self._with_room(way.arena_key and (way.arena_key, shard.device), nbytes)
+        bucket.nbytes += nbytes
+        return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
+
+    def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job) -> None:
+        alias.set_pending(job.cell, self.finish)
+        bucket.moves.append(
+            transfer.Move(
+                origin.gradient() if self.is_watched else origin.GRADIENT, shard, way.rest
+            )
+        )
+        bucket.jobs.append(job)
+        bucket.holds_memory |= job.sum is not None or not way.stays
+        if way.queued.largest_nbytes >= LARGE_BYTES:
             self._launch(bucket)
-        return target
 
     def _with_room(self, key: Hashable, nbytes: int) -> _Bucket:
         bucket, sent = self.filling.get(key), self.sent.get(key, 0)
@@ -117,14 +142,13 @@ class Reducer:
             sent = self.sent[key] = sent + bucket.nbytes
             self._launch(self.filling.pop(key))
         # Gradients that wait to be scattered are whole, so they stay a small part of all.
-        grown = 4 * sent if key else sent // 16
-        capacity = max(min(max(FIRST_BYTES, grown), BUCKET_BYTES), nbytes)
-        return self.filling.setdefault(key, _Bucket(capacity))
+        wanted = max(FIRST_BYTES, BUCKET_BYTES if key and sent else sent // 16)
+        return self.filling.setdefault(key, _Bucket(max(min(wanted, BUCKET_BYTES), nbytes)))
 
     def _launch(self, bucket: _Bucket) -> None:
         while any(each.holds_memory for each, _ in self.flying):
             self._land()
-        if bucket.holds_memory or watch.observers() or groups.profiling():
+        if bucket.holds_memory:
             wait = transfer.start(CAUSE, bucket.moves, bucket.arena is not None)
         else:
             wait = bucket.reduce_as_one()
@@ -134,12 +158,12 @@ class Reducer:
     def _land(self) -> None:
         bucket, wait = self.flying.pop(0)
         with _compat.below_autograd():
-            for (target, adds), shard in zip(bucket.jobs, wait(), strict=False):
-                (Tensor.add_ if adds else Tensor.copy_)(target._local, shard)
-        for target, adds in bucket.jobs:
-            alias.set_pending(target, None)
-            if adds:
-                alias.wrote(target, CAUSE.op)
+            for job, shard in zip(bucket.jobs, wait(), strict=False):
+                (Tensor.copy_ if job.sum is None else Tensor.add_)(job.memory, shard)
+        for job in bucket.jobs:
+            alias.set_pending(job.cell, None)
+            if job.sum is not None:
+                alias.wrote(job.sum, CAUSE.op)
 
     def finish(self) -> None:
         for key in list(self.filling):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import communicate
 from hyper_dtensor.runtime import buffers, holder
 from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import Runner
@@ -32,7 +33,7 @@ def specialize(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     moving = [i for i, steps in enumerate(plan.inward) if steps]
     if compute is None or not moving:
         return compute
-    talkers = [i for i in moving if any(step.communicates for step in plan.inward[i])]
+    talkers = [i for i in moving if communicate(plan.inward[i])]
     if schema.is_view or len(talkers) > (0 if schema.written else 1):
         return None
     positions = {name: at for at, name in enumerate(schema.arguments[: len(args)])}
@@ -57,7 +58,7 @@ def _mover(runner: Runner, positions: dict[int, int], compute: Direct) -> Direct
                     shards[at] = transfer.local_step(step, shards[at])
                     continue
                 (shards[at],) = exchange.start([step], [shards[at]], watch.outer_op(packet))()
-                if k == 0 and step.kind == "all_reduce" and not step.dst.partial:
+                if k == 0 and step.gives_total:
                     alias.remember(args[at], shards[at])
             if i in runner.packs:
                 shards[at] = buffers.packed(shards[at], plan.inputs[i])

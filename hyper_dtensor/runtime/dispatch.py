@@ -15,10 +15,11 @@ from hyper_dtensor import _compat
 from hyper_dtensor._compat import Op, symbolic
 from hyper_dtensor.plan import planner
 from hyper_dtensor.rules.call import Call
+from hyper_dtensor.rules.coded.embedding import goes_to_split_leaf
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import Schema, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, native
-from hyper_dtensor.runtime.aliasing import mixing, storage
+from hyper_dtensor.runtime.aliasing import alias, mixing, storage
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
 from hyper_dtensor.runtime.holder import COUNT, PENDING, READ, SUM, WRITE, Cell, Held
@@ -100,6 +101,8 @@ def _read(
     known: _Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> tuple[tuple[Any, ...], list[Any], dict[str, Any], list[Any]]:
     key: list[Any] = [known.schema, torch.get_default_dtype()]
+    if known.schema.asks_autograd:
+        key.append(goes_to_split_leaf())
     cells: list[Any] = []
     shards = scan(args, known.by_type, key, cells)
     if not kwargs:
@@ -118,7 +121,7 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) 
         else:
             gates |= cell.gate
             if cell.gate & PENDING:  # even a view needs the memory to be there
-                cell.state.pending()
+                alias.wait_for(cell)
     if not schema.written:
         return schema.is_view or not gates & (READ | SUM)
     are_distinct = len(set(map(id, cells))) == len(cells)

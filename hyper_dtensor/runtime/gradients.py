@@ -12,7 +12,6 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.plan.route import Step, route
 from hyper_dtensor.runtime import boundary, buckets, holder
 from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import Runner
@@ -58,20 +57,22 @@ def _to_plain(grad: Tensor | None) -> Tensor | None:
 
 def _finish(leaf: Any) -> None:
     grad, own = leaf.grad, leaf._spec
-    if grad is None or grad.layout != torch.strided or _compat.get_inherited(_KEY):
+    if grad is None or _compat.get_inherited(_KEY) or _PRESET in (notes := vars(grad)):
         return
-    if _PRESET in vars(grad):
-        return
-    if not isinstance(grad, Held) or grad._spec.mesh is not own.mesh or grad.requires_grad:
-        _compat.tensor_base.grad.__set__(
-            leaf, boundary.redistribute(grad, own.reduced, buckets.CAUSE)
-        )
-    elif (home := vars(grad).pop(_HOME, None)) is not None:
+    if (
+        not isinstance(grad, Held)
+        or (spec := grad._spec).mesh is not own.mesh
+        or grad.requires_grad
+    ):
+        if grad.layout == torch.strided:
+            placed = boundary.redistribute(grad, own.reduced, buckets.CAUSE)
+            _compat.tensor_base.grad.__set__(leaf, placed)
+    elif _HOME in notes:
         total: Any = moves.current(grad.detach(), "backward")
-        holder.rebind(grad, home.zero_())
+        holder.rebind(grad, notes.pop(_HOME).zero_())
         buckets.reducer().add(total, grad)
-    elif grad._spec.partial or grad._spec.dims != own.dims:
-        holder.rebind(grad, _placed(grad, own))
+    elif spec.partial or spec.dims != own.dims:
+        _place(grad, own)
 
 
 def set_grad(leaf: Held, grad: Tensor | None) -> None:
@@ -81,22 +82,21 @@ def set_grad(leaf: Held, grad: Tensor | None) -> None:
         vars(grad)[_PRESET] = True
 
 
-def _placed(grad: Held, own: Spec) -> Held:
+def _place(grad: Held, own: Spec) -> None:
     source: Any = moves.current(grad, "backward")
-    goal, steps, communicates = _way(source._spec, own)
-    if communicates:
-        return buckets.reducer().reduced(source, goal)
-    if steps or source is not grad:
-        return moves.copy_as(source, goal, buckets.CAUSE)
-    spec = grad._spec.placed(goal.dims)  # only axes of one rank differ
-    return holder.view(grad, grad._local, spec, int(grad.storage_offset()))
+    way = _way(source._spec, own)
+    if way.communicates:
+        buckets.reducer().place(grad, source, way)
+    elif way.steps or source is not grad:
+        holder.rebind(grad, moves.copy_as(source, way.goal, buckets.CAUSE))
+    else:  # only axes of one rank differ
+        spec = grad._spec.placed(way.goal.dims)
+        holder.rebind(grad, holder.view(grad, grad._local, spec, int(grad.storage_offset())))
 
 
 @functools.lru_cache(4096)
-def _way(spec: Spec, own: Spec) -> tuple[Spec, Sequence[Step], bool]:
-    goal = own.reduced.dense().with_dtype(spec.dtype)
-    steps = route(spec, goal)
-    return goal, steps, any(step.communicates for step in steps)
+def _way(spec: Spec, own: Spec) -> buckets.Way:
+    return buckets.way(spec, own.reduced.dense().with_dtype(spec.dtype))
 
 
 def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

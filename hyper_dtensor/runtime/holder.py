@@ -74,9 +74,10 @@ def view(base: Held, local: Tensor, spec: Spec, offset: int) -> Held:
 
 
 def cell_of(x: Held) -> Cell:
-    if x._cell is None:
-        x._cell = Cell(x._local, x._spec)
-    return x._cell
+    cell = x._cell
+    if cell is None:
+        cell = x._cell = Cell(x._local, x._spec)
+    return cell
 
 
 def rebind(x: Held, other: Held) -> None:
@@ -84,6 +85,15 @@ def rebind(x: Held, other: Held) -> None:
     with _compat.no_python_dispatch():
         _compat.tensor_base.data.__set__(x, other)
     x._local, x._spec, x._cell = other._local, other._spec, cell_of(other)
+
+
+def refill(x: Held, local: Tensor, spec: Spec) -> Cell:
+    """Give `x` a new shard, which has no other views."""
+    if spec.strides != x._spec.strides or _compat.tensor_base.storage_offset(x):
+        rebind(x, new(local, spec))
+    x._local, x._spec = local, spec
+    cell = x._cell = Cell(local, spec)
+    return cell
 
 
 def local_of(x: Tensor) -> Tensor:

@@ -198,7 +198,6 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         for cell in ctx.cells:  # the region saved plain shards, whose memory may have been freed
-            if cell.state and cell.state.pending:
-                cell.state.pending()
+            alias.wait_for(cell)
         shared = (grad / n if n > 1 else grad for grad, n in zip(grads, ctx.shares, strict=True))
         return None, None, None, *shared, *[None] * ctx.inputs

@@ -132,13 +132,20 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
             raise ShardingError(f"grad_placements: {placements} must split what {spec} splits")
         return spec.placed(spec.dims, partial)
 
-    def redistribute(self, mesh: DeviceMesh | None = None, placements: Any = None) -> ShardedTensor:
-        """A copy in another layout, or this tensor if it has that layout already."""
+    def redistribute(
+        self, mesh: DeviceMesh | None = None, placements: Any = None, *, async_op: bool = False
+    ) -> ShardedTensor:
+        """A copy in another layout, or this tensor if it has that layout already.
+
+        With `async_op` the collective goes on in the background until the copy is first used.
+        """
         home = self._spec.mesh if mesh is None else comm.mesh_of(mesh)
         dims, partial = resolve(home, placements, self.shape)
         spec = Spec(home, dims, partial, self._spec.strides, self.dtype)
         cause = watch.Cause("redistribute", "another layout was asked for", is_explicit=True)
-        result: ShardedTensor = boundary.redistribute(self, spec, cause)
+        result: ShardedTensor = boundary.redistribute(
+            self, spec, cause, moves.copy_later if async_op else moves.copy_as
+        )
         return result
 
     # For composites: see rules/shards.py.
@@ -224,9 +231,10 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
         title = "value" if spec.is_replicated else "term" if spec.partial else "shard"
         if alias.is_outdated(self):
             title = f"outdated {title}"
-        head = f"ShardedTensor({self._spec}, {title}="
-        with _compat.no_dispatch_modes():
-            body = repr(shown._local.detach()).replace("\n", "\n" + " " * len(head))
+        head, body = f"ShardedTensor({self._spec}, {title}=", "<awaits a collective>"
+        if not alias.is_pending(self):  # else there may be no memory to read
+            with _compat.no_dispatch_modes():
+                body = repr(shown._local.detach()).replace("\n", "\n" + " " * len(head))
         if self.grad_fn is not None:
             body += f", grad_fn=<{type(self.grad_fn).__name__}>"
         elif self.requires_grad:

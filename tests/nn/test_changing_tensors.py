@@ -131,6 +131,17 @@ def test_a_write_to_a_kept_view_of_a_weight_is_an_error():
     simulate(body, dp=2)
 
 
+def test_a_kept_view_of_a_freed_weight_can_be_printed():
+    def body(mesh):
+        loss(model := hd.shard_module(mlp(), mesh, plans.fully_sharded())).backward()
+        with hd.explain() as report:
+            assert "<awaits a collective>" in repr(model[0].last)
+        assert not report.collectives
+        torch.testing.assert_close(whole(model[0].last), whole(model[0].weight))
+
+    simulate(body, dp=2)
+
+
 def test_a_kept_view_never_shows_other_weights():
     def body(mesh):
         with torch.no_grad():

@@ -83,9 +83,7 @@ def test_warm_ops_do_not_enter_python(name):
     hd.simulate(body, x=3)
 
 
-def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_embedding_table(
-    monkeypatch,
-):
+def test_a_warm_transformer_step_enters_python_only_to_communicate(monkeypatch):
     needs_native()
     state, real = threading.local(), tensor.dispatch
 
@@ -121,8 +119,21 @@ def test_a_warm_transformer_step_enters_python_only_to_communicate_and_for_the_e
         return state.quiet
 
     monkeypatch.setattr(tensor, "dispatch", spy)
-    # This rule asks autograd at each call how the table is split, which no cache key says.
-    assert hd.simulate(body, dp=2, tp=2) == [["aten.embedding_dense_backward.default"]] * 4
+    assert hd.simulate(body, dp=2, tp=2) == [[]] * 4
+
+
+def test_tables_of_one_shape_get_gradients_that_fit_their_own_layouts():
+    def body(mesh):
+        tokens = torch.tensor([0, 5, 5])
+        for layout in (WHOLE, ROWS) * 2:
+            table = hd.ones(6, 2, device_mesh=mesh, placements=layout, requires_grad=True)
+            rows = []
+            table.register_hook(lambda grad, rows=rows: rows.append(len(grad.to_local())))
+            F.embedding(tokens, table).backward(hd.ones(3, 2, device_mesh=mesh))
+            assert rows == [len(table.to_local())]
+            assert table.grad[:, 0].tolist() == [1, 0, 0, 0, 0, 2]
+
+    hd.simulate(body, x=2)
 
 
 def test_bad_arguments_to_warm_ops_raise_what_one_device_raises():

@@ -68,6 +68,15 @@ def test_a_changed_view_of_a_constant_takes_a_gradient_later():
 
 
 @like_one_device(x=2)
+def test_a_changed_view_follows_a_base_that_becomes_a_leaf():
+    base = put(numbers(3, 3), ("x", None))
+    view = base[:2].t_()
+    base.requires_grad_()
+    weighted(view).backward()
+    yield view, base.grad
+
+
+@like_one_device(x=2)
 def test_a_changed_tensor_without_views_becomes_a_leaf():
     source = put(numbers(3, 3), ("x", None))
     x = source.detach().unsqueeze_(0).requires_grad_()

@@ -52,6 +52,8 @@ def embedding_backward(call: Call) -> Decision | None:
 
     The arguments don't say how the table is split, but autograd does.
     """
+    if not goes_to_split_leaf():
+        return None
     op, out = call.schema.op, call.output
     *tokens, features = call["grad_output"].dims
     free = set(call.mesh.axes) - set(axes_of(features))
@@ -73,6 +75,12 @@ def embedding_backward(call: Call) -> Decision | None:
         return assembled(indices, op(grad, local, count + 1, count, False)[:count], spec)
 
     return Composite(run) if call.mesh.count(free) > 1 and not call["scale_grad_by_freq"] else None
+
+
+def goes_to_split_leaf() -> bool:
+    """The one fact beside its arguments that a plan may rest on, so it is in the plan's key."""
+    spec = getattr(receiving_leaf(), "_spec", None)
+    return bool(spec and spec.sharded_axes)
 
 
 def _table_rows(gradient: Spec) -> Dim:

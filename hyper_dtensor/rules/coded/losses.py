@@ -81,16 +81,25 @@ def _nll_mean(
     schema: Schema, x: Tensor, target: Tensor, weight: Tensor | None, _: int, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
     """The total loss over the total weight. One collective carries both."""
+    if x.dtype.itemsize >= 4:
+        terms = schema.op(x, target, weight, SUM, ignore_index)
+    else:
+        terms = _wide_totals(schema, x, target, weight, ignore_index)
+    total, total_weight = with_whole(torch.stack(terms)).unbind()
+    return total / total_weight, total_weight.clone()
+
+
+def _wide_totals(
+    schema: Schema, x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
+) -> list[Tensor]:
+    """The terms of both totals in single precision, since in half they overflow."""
     losses = schema.op(x, target, weight, NONE, ignore_index)[0]
     counted = target.long() != ignore_index
     if weight is not None:
         counted = torch.where(counted, weight[target.long() * counted], 0)
-    wide = torch.promote_types(x.dtype, torch.float32)  # in half precision the totals overflow
-    totals = losses.sum(dtype=wide), counted.sum(dtype=wide)
+    totals = losses.sum(dtype=torch.float32), counted.sum(dtype=torch.float32)
     pending = tuple(sorted({entry for t in totals for entry in spec_of(t).partial}))
-    terms = [moved(t, spec_of(t).placed((), pending)) for t in totals]
-    total, total_weight = with_whole(torch.stack(terms)).unbind()
-    return total / total_weight, total_weight.clone()
+    return [moved(t, spec_of(t).placed((), pending)) for t in totals]
 
 
 @rule("nll_loss_backward", "nll_loss2d_backward")

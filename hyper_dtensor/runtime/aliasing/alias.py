@@ -47,7 +47,7 @@ class Loan:
     version: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class State:
     """The rarely needed part of a `Cell`."""
 
@@ -63,9 +63,9 @@ class State:
 
 
 def _state(cell: Cell) -> State:
-    if cell.state is None:
-        cell.state = State()
-    state: State = cell.state
+    state: State | None = cell.state
+    if state is None:
+        state = cell.state = State()
     return state
 
 
@@ -100,6 +100,10 @@ def is_flipped(x: Held) -> bool:
     return x._cell is not None and any(cell.state.link.flip for cell in lineage(x._cell)[:-1])
 
 
+def is_pending(x: Held) -> bool:
+    return x._cell is not None and bool(x._cell.gate & PENDING)
+
+
 def is_outdated(x: Held) -> bool:
     """Whether `settle` has work to do before the shard of `x` holds its values."""
     if x._cell is None or not x._cell.gate:
@@ -121,11 +125,19 @@ def link(cell: Cell, source: Held, flip: Callable[[Tensor], Tensor] | None = Non
     _regate(cell)
 
 
-def set_pending(x: Held, wait: Callable[[], None] | None) -> None:
-    """Until it is cleared, any use of `x` or its views calls `wait` first."""
-    cell = holder.cell_of(x)
+def set_pending(cell: Cell, wait: Callable[[], None] | None) -> None:
+    """Until it is cleared, any use of the cell's tensors calls `wait` first."""
     _state(cell).pending = wait
-    _regate(cell)
+    if wait:
+        cell.gate |= READ | WRITE | PENDING
+    else:
+        _regate(cell)
+
+
+def wait_for(cell: Cell) -> None:
+    if cell.gate & PENDING:
+        cell.state.pending()
+        set_pending(cell, None)
 
 
 def mark_reshaped(cell: Cell) -> None:
@@ -145,8 +157,9 @@ def count_writes(x: Held) -> Tensor:
 
     That is how autograd and other sharded tensors learn of a write to memory that they share.
     """
-    base = lineage(holder.cell_of(x))[-1]
-    if not base.gate & COUNT:
+    base = x._cell
+    if base is None or base.gate != COUNT:  # else it is no copy, and counts already
+        base = lineage(holder.cell_of(x))[-1]
         _give_counter(base)
         base.gate |= COUNT
     return base.root
@@ -177,13 +190,11 @@ def adopt(x: Held) -> None:
 
 def settle(x: Tensor, op: str) -> None:
     """Bring the memory of `x` up to date, before `op` reads or writes it."""
-    if not isinstance(x, Held) or x._cell is None or not x._cell.gate & ~COUNT:
+    if not isinstance(x, Held) or (own := x._cell) is None or not own.gate & ~COUNT:
         return
-    *copies, base = cells = lineage(x._cell)
-    state = _state(base)
-    if state.pending:
-        state.pending()
-    if state.loans:
+    *copies, base = cells = lineage(own)
+    wait_for(base)
+    if _state(base).loans:
         _collect_loans(base, op)
     for cell in reversed(copies):
         found = cell.state.link

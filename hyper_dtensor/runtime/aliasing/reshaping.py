@@ -36,6 +36,8 @@ def _as_view(method: Callable[..., Any], view: Callable[..., Any]) -> Any:
             return in_place(self, *args, **kwargs) if is_view else _refuse()
         Tensor.transpose_(self, 0, 0)  # autograd's checks and version, with no change of geometry
         _compat.swap_contents(self, view(self, *args, **kwargs), holder.FIELDS)
+        if not self.requires_grad:  # as a changed view, it follows a base that gets a gradient
+            torch.autograd.graph.increment_version(self)
         return self
 
     return run

@@ -21,7 +21,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import Factor
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, dense_strides
-from hyper_dtensor.plan.route import Step
+from hyper_dtensor.plan.route import Step, communicate
 from hyper_dtensor.runtime.moving import transfer
 from hyper_dtensor.runtime.watching import watch
 
@@ -34,8 +34,7 @@ def start(cause: watch.Cause, moves: Sequence[transfer.Move]) -> Callable[[], li
         routes = [(moves[i].name, [_step_facts(step) for step in moves[i].steps]) for i in going]
         sizes: list[Any] = []
         text = repr(_without_sizes((cause[:3], routes), sizes))
-        communicates = any(step.communicates for move in moves for step in move.steps)
-        op = _EXCHANGE if communicates else _REARRANGE
+        op = _EXCHANGE if communicate(*(move.steps for move in moves)) else _REARRANGE
         with _compat.below_autograd():
             for i, shard in zip(going, op([shards[i] for i in going], text, sizes), strict=True):
                 shape = moves[i].steps[-1].dst.local_shape

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import symbolic
+from hyper_dtensor._compat import compiler, modules, symbolic
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
@@ -36,8 +37,7 @@ def fetch(
     moves = list(map(Move, names, map(holder.local_of, tensors), routes))
     reducing: dict[int, list[int]] = {}  # a tensor that is passed twice is reduced once
     for i, steps in enumerate(routes):
-        is_total = steps and steps[0].kind == "all_reduce" and not steps[0].dst.partial
-        if is_total and i not in written:
+        if steps and steps[0].gives_total and i not in written:
             reducing.setdefault(id(tensors[i]), []).append(i)
     if reducing:
         permit(cause, list(zip(names, routes, strict=True)))
@@ -98,6 +98,20 @@ def start_copies(
 
 def copy_as(x: Tensor, spec: Spec, cause: Cause) -> Held:
     return start_copies(cause, [x], [spec.dense()])()[0]
+
+
+def copy_later(x: Held, spec: Spec, cause: Cause) -> Held:
+    """`copy_as`, but the last collective is awaited when the result is first used."""
+    if compiler.is_stand_in(x._local):
+        return copy_as(x, spec, cause)
+    source: Any = current(x, cause.op)
+    with _compat.below_autograd():  # `x` may be written while its shard is on the way
+        source = holder.new(buffers.duplicate(source._local), source._spec)
+    spec = spec.dense()
+    wait, memory = start_copies(cause, [source], [spec]), buffers.blank(spec, x.device)
+    result = holder.new(memory, spec)
+    alias.set_pending(holder.cell_of(result), lambda: modules.move_memory(memory, wait()[0]._local))
+    return result
 
 
 def gathered(x: Tensor, cause: Cause) -> Tensor:

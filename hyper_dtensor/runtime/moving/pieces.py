@@ -13,6 +13,7 @@ from hyper_dtensor.layout.dim import Dim
 from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.reshape import common_factors
 from hyper_dtensor.layout.spec import Spec, dense_strides, same_strides
+from hyper_dtensor.rules.decision import positions
 
 
 class Run(NamedTuple):
@@ -84,13 +85,3 @@ def _runs(d: int, own: Dim, here: Coordinate, other: Dim, there: Coordinate) -> 
         runs.append(Run(d, step, shared.start - held.start if shared else 0, len(shared)))
         step *= len(held)
     return runs[::-1]
-
-
-def positions(dim: Dim, coordinate: Coordinate, device: torch.device | str = "cpu") -> Tensor:
-    """The global positions along `dim` that the rank at `coordinate` holds, ascending."""
-    found = torch.zeros(1, dtype=torch.int64, device=device)
-    for f in dim:
-        span = f.span(coordinate)
-        steps = torch.arange(span.start, span.stop, device=device)
-        found = (found[:, None] * f.size + steps).flatten()
-    return found

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import compiler, groups
-from hyper_dtensor.plan.route import Step
+from hyper_dtensor.plan.route import Step, communicate
 from hyper_dtensor.runtime import buffers
 from hyper_dtensor.runtime.moving import exchange
 from hyper_dtensor.runtime.moving.pieces import Piece
 from hyper_dtensor.runtime.watching import reasons, watch
+
+_IN_FLIGHT: Any = None
 
 
 class Move(NamedTuple):
@@ -37,17 +39,16 @@ def start(
     """
     if not any(move.steps for move in moves):
         return lambda: [move.shard for move in moves]
-    if any(step.communicates for move in moves for step in move.steps):
+    if communicate(*(move.steps for move in moves)):
         watch.permit(cause, [(move.name, move.steps) for move in moves])
     if any(compiler.is_stand_in(move.shard) for move in moves):
-        from hyper_dtensor.runtime.moving import (
-            graph_ops,  # which calls this function when its graph runs
-        )
+        # It calls this function when its graph runs.
+        from hyper_dtensor.runtime.moving import graph_ops
 
         return graph_ops.start(cause, moves)
     journey = _Journey(cause, moves, are_spare)
     journey.advance()
-    while any(step.communicates for steps in journey.left for step in steps):
+    while communicate(*journey.left):
         journey.advance()
     return journey.finish
 
@@ -72,23 +73,30 @@ class _Journey:
                 while steps and not steps[0].communicates:
                     self.shards[i] = local_step(steps.pop(0), self.shards[i])
                 if steps:
-                    fused.setdefault(exchange.fusion_key(steps[0], self.shards[i]), []).append(i)
+                    key = exchange.fusion_key(steps[0]), self.shards[i].device
+                    fused.setdefault(key, []).append(i)
             for members in fused.values():
                 self._launch(members)
 
     def _launch(self, members: list[int]) -> None:
         steps = [self.left[i].pop(0) for i in members]
         named = [(self.names[i], step) for i, step in zip(members, steps, strict=True)]
-        for observer in watch.observers():
-            observer.collective(self.cause, named)
-        shards = [self.shards[i] for i in members]
-        label = reasons.label(self.cause, named) if groups.profiling() else self.cause.op
+        shards, label = [self.shards[i] for i in members], announce(self.cause, named)
         self.flying.append((members, exchange.start(steps, shards, label, self.are_spare)))
+        for i in members:  # what has been copied into the buffer can be freed
+            self.shards[i] = _IN_FLIGHT
 
     def finish(self) -> list[Tensor]:
         if self.flying:
             self.advance()
         return self.shards
+
+
+def announce(cause: watch.Cause, named: Sequence[tuple[str, Step]]) -> str:
+    """Tell the observers that one collective starts for these steps, and give it a label."""
+    for observer in watch.observers():
+        observer.collective(cause, named)
+    return reasons.label(cause, named) if groups.profiling() else cause.op
 
 
 def local_step(step: Step, shard: Tensor) -> Tensor:

@@ -4,6 +4,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <cmath>
 #include <cstring>
@@ -15,8 +16,18 @@ namespace hd {
 // What Python's Schema says of an op. The masks have one bit per argument.
 struct Facts {
   uint64_t by_type = 0, written = 0;
-  bool is_view = false;
+  bool is_view = false, asks_autograd = false;
 };
+
+// As in rules/coded/embedding.py, but true also for a wrapper that Python made.
+inline bool may_go_to_split_leaf() {
+  const auto node = torch::autograd::get_current_node();
+  if (!node || node->next_edges().empty()) return false;
+  const auto* sink = dynamic_cast<torch::autograd::AccumulateGrad*>(node->next_edge(0).function.get());
+  if (!sink || !sink->variable.unsafeGetTensorImpl()->is_python_dispatch()) return false;
+  const Sharded* leaf = Sharded::of(sink->variable);
+  return !leaf || leaf->spec->is_split;
+}
 
 // A view of `base`'s memory that autograd knows nothing of.
 inline at::Tensor window(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -50,6 +61,7 @@ class Call {
 
   // False if the call needs Python, whatever its plan.
   bool read(const void* op, const Facts& facts, c10::ArrayRef<c10::IValue> arguments) {
+    if (facts.asks_autograd && may_go_to_split_leaf()) return false;
     is_view_ = facts.is_view;
     key.push_back(reinterpret_cast<uintptr_t>(op));
     key.push_back(static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));

@@ -121,7 +121,7 @@ void teach(const std::string& name, py::handle lesson, py::handle result, size_t
   Op& op = miss->op;
   if (op.status != Op::DESCRIBED) {
     op.facts = {lesson.attr("by_type").cast<uint64_t>(), lesson.attr("written").cast<uint64_t>(),
-                lesson.attr("is_view").cast<bool>()};
+                lesson.attr("is_view").cast<bool>(), lesson.attr("asks_autograd").cast<bool>()};
     op.status = Op::DESCRIBED;
   }
   Call call;

@@ -22,6 +22,7 @@ class Lesson(NamedTuple):
     by_type: int  # a bit per argument
     written: int
     is_view: bool
+    asks_autograd: bool
     inputs: list[Spec]
     decomposes: bool = False  # torch's own definition runs, and the rest doesn't apply
     actions: Sequence[Action | None] = ()
@@ -40,7 +41,8 @@ def outline(call: Call) -> Lesson:
         return sum(1 << i for i, name in enumerate(schema.arguments) if name in names)
 
     inputs = [operand.spec for operand in call.operands]
-    return Lesson(mask(schema.by_type), mask(schema.written), schema.is_view, inputs)
+    masks = mask(schema.by_type), mask(schema.written)
+    return Lesson(*masks, schema.is_view, schema.asks_autograd, inputs)
 
 
 def lesson_of(runner: Runner) -> Lesson | None:

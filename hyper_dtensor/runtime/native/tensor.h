@@ -44,6 +44,7 @@ struct Spec {
   Ints sizes, strides, local_sizes, local_strides;
   caffe2::TypeMeta dtype;
   size_t nbytes = 0;
+  bool is_split = false;
   std::shared_ptr<Spec> reduced;  // set if a reduction is pending
 
   // Guarded by the GIL.
@@ -68,6 +69,7 @@ struct Spec {
       length = spec->sizes[d] ? length + (spec->sizes[d] - 1) * spec->strides[d] : 0;
     }
     spec->nbytes = length * spec->dtype.itemsize();
+    spec->is_split = py::len(object.attr("sharded_axes")) > 0;
     if (py::len(object.attr("partial"))) spec->reduced = of(object.attr("reduced"));
     // Reading attributes can let another thread in, which may have got here first.
     auto& slot = known()[object.ptr()];

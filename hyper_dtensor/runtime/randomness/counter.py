@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import dense_strides
+from hyper_dtensor.rules.decision import positions
 from hyper_dtensor.runtime import buffers, holder
 from hyper_dtensor.runtime.holder import Held
-from hyper_dtensor.runtime.moving.pieces import positions
 
 _KEY = "hyper_dtensor.shard_random"
 _FROM_ENVIRONMENT = os.environ.get("HYPER_DTENSOR_SHARD_RANDOM") == "1"

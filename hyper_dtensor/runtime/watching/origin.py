@@ -24,6 +24,7 @@ from hyper_dtensor.runtime.watching.calls import TorchCall
 
 MAX_CALLS = 1 << 18  # the forward calls that are remembered for backward
 MAX_OPERANDS = 6
+GRADIENT = "the gradient"
 _KEY = "hyper_dtensor.trail"
 _module_names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
@@ -130,8 +131,8 @@ def gradient() -> str:
     trail = _compat.get_inherited(_KEY)
     known = trail and trail.leaves.get(id(getattr(_compat.current_node(), "variable", None)))
     if not known:
-        return "the gradient"
-    name = Gradient(f"{known[0]}.grad" if known[0] else "the gradient")
+        return GRADIENT
+    name = Gradient(f"{known[0]}.grad" if known[0] else GRADIENT)
     name.place = known[1]
     return name
 
