@@ -33,6 +33,11 @@ def is_compiling_here() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def allow_symbolic(tensor: Tensor, dim: int) -> None:
+    """Start with a symbol for this size of an input, which tracing may still fix."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def is_written(tensor: Tensor) -> bool:
     """Whether the graph that is being traced has written this stand-in."""
     has_write: Any = vars(torch)["_functionalize_has_data_mutation"]

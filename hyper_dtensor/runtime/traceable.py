@@ -71,6 +71,21 @@ def _relate(shard: Tensor, outline: Outline, shape: Sequence[int]) -> None:
             compiler.assume(whole == count * local + rest)
 
 
+def _let_vary(shard: Tensor, spec: Spec) -> None:
+    """Have the shard's sizes follow the tensor's, also on a rank where they have not yet changed.
+
+    That rank would otherwise fix a size that is symbolic on the others, and trace other ops.
+    """
+    for d, dim in enumerate(spec.dims):
+        if len(dim) == 1 and dim[0].bounds is None and spec.is_split(d):
+            compiler.allow_symbolic(shard, d)
+
+
+def is_graph_input(x: Held) -> bool:
+    """Whether `x` is, or is a view of, the stand-in for an input of the graph being traced."""
+    return x._cell is not None and hasattr(alias.lineage(x._cell)[-1].root, _INPUT)
+
+
 def _is_being_described(x: Held) -> bool:
     return compiler.is_compiling_here() and not compiler.is_stand_in(x._local)
 
@@ -94,7 +109,7 @@ def _check_edge(x: Held) -> None:
             f"a compiled function can't write its input {x._spec}: another input, a linked view "
             "or a finished reduction depends on it, and would go stale. Pass a clone()."
         )
-    if x._cell and alias.is_linked(x) and hasattr(alias.lineage(x._cell)[-1].root, _INPUT):
+    if alias.is_linked(x) and is_graph_input(x):
         raise ShardingError(
             f"a compiled function can't return {x._spec}: it is a view of an input that needs a "
             "collective, and it would not stay in step with that input. Return a clone()."
@@ -116,7 +131,10 @@ class Traceable(Held):
     @property
     def _shard(self) -> Tensor:
         """Up to date when a graph runs. Compiling must not communicate: a rank may do it alone."""
-        if not compiler.is_stand_in(self._local) and not compiler.is_compiling_here():
+        if _is_being_described(self):
+            if not isinstance(self, torch.nn.Parameter):  # whose sizes are always fixed
+                _let_vary(self._local, self._spec)
+        elif not compiler.is_stand_in(self._local):
             alias.settle(self, "a compiled graph")
         return self._local
 

@@ -73,12 +73,37 @@ def test_changing_lengths_of_a_split_sequence_stop_recompiling(gloo):
         torch.compiler.reset()
         counter = CompileCounterWithBackend("aot_eager")
         run, counts = compiled_on_shards(block, counter), []
-        for length in (20, 22, 25, 27, 30, 23, 40, 41, 64, 99, 20):
+        for length in (20, 21, 22, 27, 30, 23, 40, 41, 64, 99, 20):
             check_block(run, mesh, (None, "tp", None), length)
             counts.append(counter.frame_count)
         assert counts[5] == counts[-1] <= 5, counts
 
     gloo(body, tp=2, timeout=1500)
+
+
+def test_a_rank_whose_shard_kept_its_size_compiles_what_the_others_do(gloo):
+    def body(mesh):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("aot_eager")
+        run, counts = compiled_on_shards(lambda x: x.sin().sum(0), counter), []
+        for length in (20, 21, 25, 31):
+            assert_like_one_device(run, mesh, (torch.randn(length, 3), ("tp", None)))
+            counts.append(counter.frame_count)
+        return counts
+
+    assert gloo(body, tp=4) == [[1, 2, 2, 3]] * 4
+
+
+def test_as_strided_never_reads_past_an_input():
+    def body(mesh):
+        x = hd.distribute_tensor(torch.arange(12.0).view(3, 4), mesh, ("tp", None))
+        own = compiled_on_shards(lambda t: t.as_strided((2, 2), (1, 4)) + 0)
+        assert own(x[1:]).tolist() == [[4, 8], [5, 9]]
+        for view, offset in ((x[1:], 4), (x[:, ::2], None)):
+            with pytest.raises(Exception, match="can't use as_strided"):
+                compiled_on_shards(lambda t, at=offset: t.as_strided((2,), (1,), at) + 0)(view)
+
+    hd.simulate(body, tp=2)
 
 
 def test_a_length_that_backward_fixes_is_compiled_again():
@@ -234,7 +259,10 @@ def test_explain_and_strict_see_into_a_graph():
             with hd.explain() as report:
                 run(x)
             assert [(c.kind, c.op) for c in report.collectives] == [("all_reduce", "relu")]
-        with pytest.raises(hd.ShardingError, match="relu would all_reduce"), hd.strict():
+        with (
+            pytest.raises(hd.ShardingError, match=r"^relu needs a collective(.|\n)*all_reduce"),
+            hd.strict(),
+        ):
             run(x)
 
     run = compiled_on_shards(lambda x: x.sum(0).relu())

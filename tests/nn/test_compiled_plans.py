@@ -51,5 +51,19 @@ def test_fully_sharded_layers_share_one_graph(gloo):
     assert run(gloo, plan, lambda model: model.layers, dp=2) == 1
 
 
+def test_a_forward_compiled_before_sharding_has_no_graph_break(gloo):
+    def body(mesh):
+        torch.compiler.reset()
+        reference = copy.deepcopy(model := Model().double())
+        for layer in model.layers:
+            layer.forward = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
+        hd.shard_module(model, mesh, plans.fully_sharded())
+        for each in (model, reference):
+            token_loss(each, 0).backward()
+        assert_same(model, reference)
+
+    gloo(body, dp=2, tp=1, timeout=280)
+
+
 def test_a_fully_sharded_model_compiled_as_a_whole(gloo):
     assert run(gloo, plans.fully_sharded(), lambda model: [model], dp=2) < 5

@@ -13,7 +13,7 @@ from torch import Tensor
 from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides, storage_length
-from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime import buffers, holder, traceable
 from hyper_dtensor.runtime.aliasing import alias
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
@@ -36,13 +36,19 @@ def storage_bytes(base: Held) -> int:
 
 def as_strided(x: Held, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Held:
     start = symbolic.offset_of(x)
-    offset = start if offset is None else offset
+    is_absolute, offset = offset is not None, start if offset is None else offset
     torch.empty(0, device="meta").as_strided(size, stride, offset)  # checks signs and lengths
     if (tuple(size), offset) == (x.shape, start) and same_strides(size, stride, x.stride()):
         return _restrided(x, stride, offset)
     if alias.is_flipped(x):
         raise ShardingError("as_strided is not supported on a conjugate view; use resolve_conj()")
     base, length = base_of(x), storage_length(size, stride)
+    if traceable.is_graph_input(base) and (is_absolute or not base._spec.is_dense):
+        raise ShardingError(
+            "a compiled function can't use as_strided on an input with gaps, or with a "
+            "storage_offset: the input may be a view, and a graph has only its own elements. "
+            "Call as_strided outside, or on a clone()."
+        )
     if length and (offset + length) * x.dtype.itemsize > storage_bytes(base):
         raise RuntimeError(
             f"as_strided: size {size}, stride {stride} and offset {offset} are out of bounds"

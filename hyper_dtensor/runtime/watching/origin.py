@@ -25,6 +25,7 @@ from hyper_dtensor.runtime.watching.calls import TorchCall
 MAX_CALLS = 1 << 18  # the forward calls that are remembered for backward
 MAX_OPERANDS = 6
 GRADIENT = "the gradient"
+_GRAPH_CALLS = ("with_effects", "exchange")  # how a compiled graph communicates
 _KEY = "hyper_dtensor.trail"
 _module_names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
@@ -115,7 +116,8 @@ def here() -> Place:
 def running_call() -> TorchCall | None:
     """The torch function that the user called, unless that is backward or isn't followed."""
     trail = _compat.get_inherited(_KEY)
-    return trail.call if trail and _compat.backward_id() < 0 else None
+    call = trail.call if trail and _compat.backward_id() < 0 else None
+    return None if call is None or call.name in _GRAPH_CALLS else call
 
 
 def _place(modules: list[nn.Module], call: TorchCall | None) -> Place:
