@@ -106,6 +106,14 @@ def fake_mode() -> Iterator[None]:
         fake_tensor.log.disabled = before
 
 
+def corrected_meta(op: Op, results: Any) -> Any:
+    """What the real kernel returns, where a meta kernel is known to differ."""
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+        out, logsumexp = results  # always float32 in torch 2.11
+        return out, logsumexp.to(torch.promote_types(out.dtype, torch.float32))
+    return results
+
+
 @functools.cache
 def _fake_mode_class() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -59,7 +59,8 @@ class AtomicWriter(FileSystemWriter):
             os.fsync(folder)  # the rename must reach the disk before the removals do
         finally:
             os.close(folder)
-        used = file_sizes(metadata)
+        # torch 2.11 notes the files in a copy of `metadata`.
+        used = {each.storage_data.relative_path for of_rank in results for each in of_rank}
         for file in Path(self.path).glob(f"__*{filesystem.DEFAULT_SUFFIX}"):
             if file.name not in used:
                 file.unlink()

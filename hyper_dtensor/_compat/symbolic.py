@@ -19,6 +19,8 @@ from torch._guards import CompileContext
 from hyper_dtensor._compat import compiler
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# torch 2.11 mixes up the symbolic sizes of a graph's outputs if the graph has an ordered op.
+SIZES_CAN_VARY = torch.__version__ >= "2.12"
 _started_over: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -54,7 +56,7 @@ def hashable(value: Any) -> Any:
     """`value` with a `Size` for each `SymInt`, also inside tuples and lists."""
     if type(value) is torch.SymInt:
         is_fixed = value.node.expr.is_number or CompileContext.try_get() in _started_over
-        return int(value) if is_fixed else Size(value.node)
+        return Size(value.node) if SIZES_CAN_VARY and not is_fixed else int(value)
     if isinstance(value, (tuple, list)):
         return getattr(value, "_make", type(value))(list(map(hashable, value)))
     return value

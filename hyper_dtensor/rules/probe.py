@@ -46,7 +46,8 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
                 return _run(schema, arguments, [blank.fill_(1) for blank in blanks(device)])
         try:
             with _compat.fake_mode() if is_fake else contextlib.nullcontext():
-                return _run(schema, arguments, blanks(device if is_fake else "meta"))
+                found = _run(schema, arguments, blanks(device if is_fake else "meta"))
+                return _compat.corrected_meta(schema.op, found)
         except Exception:
             if any(map(schema.has_tag, ("dynamic_output_shape", "nondeterministic_seeded"))):
                 raise UnknownOutputs from None

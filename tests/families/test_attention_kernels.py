@@ -91,6 +91,8 @@ def _stand_ins():
 @pytest.mark.parametrize("name", KERNELS)
 def test_values_and_gradients(name, shape, layout, has_bias):
     op = getattr(aten, f"_scaled_dot_product_{name}")
+    if name == "fused_attention_overrideable" and torch.__version__ < "2.12":
+        pytest.skip("the stand-in takes its shapes from a meta kernel that this torch lacks")
     key_shape = shape if name == "efficient_attention" else (shape[0], shape[1] // 2, *shape[2:])
     inputs = [(real(*s, dtype=torch.float32), layout) for s in (shape, key_shape, key_shape)]
     bias = torch.randn(1, *shape[1:3], shape[2]).expand(shape[0], -1, -1, -1) if has_bias else None

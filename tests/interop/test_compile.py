@@ -12,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import hyper_dtensor as hd
 from harness import assert_like_one_device, whole
 from hyper_dtensor import Partial, Replicate, Shard, ShardedTensor
+from hyper_dtensor._compat.symbolic import SIZES_CAN_VARY
+
+since_2_12 = pytest.mark.skipif(torch.__version__ < "2.12", reason="see docs/compile.md")
 
 
 @pytest.fixture(autouse=True)
@@ -63,11 +66,12 @@ def test_one_graph_serves_every_length(backend):
     counter = CompileCounterWithBackend(backend)
     run = compiled_on_shards(program, counter, dynamic=True)
     hd.simulate(body, tp=2)
-    assert counter.frame_count == 2  # one for each rank
+    assert counter.frame_count == (2 if SIZES_CAN_VARY else 6)  # for two ranks
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@since_2_12
 def test_changing_lengths_of_a_split_sequence_stop_recompiling(gloo):
     def body(mesh):
         torch.compiler.reset()
@@ -81,6 +85,7 @@ def test_changing_lengths_of_a_split_sequence_stop_recompiling(gloo):
     gloo(body, tp=2, timeout=1500)
 
 
+@since_2_12
 def test_a_rank_whose_shard_kept_its_size_compiles_what_the_others_do(gloo):
     def body(mesh):
         torch.compiler.reset()
@@ -142,6 +147,7 @@ def test_an_output_that_backward_does_not_use():
     hd.simulate(body, tp=2)
 
 
+@since_2_12
 def test_layout_methods_in_a_graph():
     def body(mesh):
         layout = hd.Layout.from_device_mesh(mesh)(None, "tp")
@@ -306,6 +312,7 @@ def test_ready_plans_with_activation_checkpointing(plan, fullgraph):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@since_2_12
 def test_a_hugging_face_llama_with_changing_batches_and_lengths(gloo, backend):
     def body(mesh):
         from transformers import LlamaConfig, LlamaForCausalLM
