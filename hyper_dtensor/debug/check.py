@@ -19,13 +19,14 @@ from hyper_dtensor._compat import observing
 from hyper_dtensor.comm.failure import by_rank
 from hyper_dtensor.comm.world import World
 from hyper_dtensor.debug import reference, replicas
-from hyper_dtensor.debug.whole import Whole, digest, whole
+from hyper_dtensor.debug.whole import Whole, whole
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.rules.registry import names_of
 from hyper_dtensor.rules.schema import Schema, flatten, schema_of
 from hyper_dtensor.runtime import extend, holder
-from hyper_dtensor.runtime.aliasing import alias, storage
+from hyper_dtensor.runtime.aliasing import alias, storage, totals
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.randomness import counter
 from hyper_dtensor.runtime.watching import origin, watch
@@ -134,7 +135,7 @@ def _is_free(schema: Schema, tensors: Sequence[Tensor]) -> bool:
     is_weight = sharded[0].is_leaf and sharded[0].requires_grad
     if schema.packet == "_to_copy" and is_weight and World.simulated:
         return True
-    are_whole = all(alias.known_total(x)._spec.is_replicated for x in sharded)
+    are_whole = all(totals.known_total(x)._spec.is_replicated for x in sharded)
     return are_whole and all(x.ndim == 0 for x in tensors) and not schema.written
 
 
@@ -209,7 +210,7 @@ class _Op:
         if not self.schema.has_tag("nondeterministic_seeded") or self.named.get("dropout_p") == 0:
             return None
         source = self.named.get("generator") or _compat.default_generator(self.tensors[0].device)
-        return digest(source.get_state())
+        return checksum(source.get_state())
 
     def _share(self, error: Exception | None) -> None:
         text = error and f"{type(error).__name__}: {error}"

@@ -19,6 +19,7 @@ from hyper_dtensor.layout.named import Layout, layout_of, resolve
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import holder
 from hyper_dtensor.runtime.holder import Held
+from hyper_dtensor.runtime.nests import tensors_in
 from hyper_dtensor.runtime.watching.calls import TorchCall
 from hyper_dtensor.runtime.watching.rehearsal import rehearse, stand_in
 
@@ -63,7 +64,7 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         result = rehearse(call, Recorder(report))
-    specs = [holder.spec_on(meshes[0], x) for x in _tensors_in(result)]
+    specs = [holder.spec_on(meshes[0], x) for x in tensors_in(result)]
     lines = [", ".join(map(repr, specs)) or "no tensors"]
     lines += [f"  {each.kind} over {each.axes}: {each.reason}" for each in report.collectives]
     return Inference(
@@ -109,10 +110,3 @@ def _described(known: Sequence[Mesh], value: Any) -> Any:
 def _mesh(shape: tuple[int, ...], names: tuple[str, ...], ranks: tuple[int, ...]) -> Mesh:
     """One with no ranks behind it, as its first rank would see it."""
     return Mesh(shape, names, ranks, (0,) * len(shape))
-
-
-def _tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, (list, tuple, dict)):
-        items = result.values() if isinstance(result, dict) else result
-        return [x for item in items for x in _tensors_in(item)]
-    return [result] if isinstance(result, Tensor) else []

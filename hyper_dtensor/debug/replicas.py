@@ -10,9 +10,10 @@ from torch import Tensor
 from hyper_dtensor import comm
 from hyper_dtensor.comm.failure import by_rank, name_ranks
 from hyper_dtensor.debug.reference import slack
-from hyper_dtensor.debug.whole import digest, extremes, is_inexact
+from hyper_dtensor.debug.whole import extremes, is_inexact
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.runtime import holder
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.watching import naming, origin, reasons
 
@@ -60,7 +61,7 @@ def fingerprint(mesh: Mesh, x: Tensor, write: Write) -> Fingerprint:
     spec = holder.spec_on(mesh, x)
     axes = _replicated_axes(mesh, x)
     part = [i for axis, i in enumerate(spec.mesh.coordinate) if axis not in axes]
-    value = digest(holder.local_of(x)) if axes and not write.is_scratch else 0
+    value = checksum(holder.local_of(x)) if axes and not write.is_scratch else 0
     return Fingerprint((spec.mesh.ranks, *part), value)
 
 

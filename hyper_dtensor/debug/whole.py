@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import NamedTuple
 
 import torch
@@ -62,10 +61,6 @@ def widened(x: Tensor) -> Tensor:
     if x.is_complex():
         return x.to(torch.complex64) if x.element_size() < 8 else x
     return x if x.dtype == torch.float64 else x.float()
-
-
-def digest(x: Tensor) -> int:
-    return zlib.crc32(_compat.as_bytes(x.resolve_conj().resolve_neg().cpu().contiguous()))
 
 
 def extremes(shard: Tensor, mesh: Mesh, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -20,10 +20,10 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import placements_on, resolve
 from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.nn.data import checksum
 from hyper_dtensor.nn.patterns import blaming
 from hyper_dtensor.runtime import boundary, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, tensors_in
 from hyper_dtensor.runtime.watching.watch import Cause
@@ -128,7 +128,7 @@ class Region(Opaque):
 
 def _identity(x: Held) -> tuple[Any, ...]:
     """All that must stay the same for a gather of `x` to be used again."""
-    values = holder.cell_of(x), id(x._spec), symbolic.offset_of(x), alias.writes_to(x)
+    values = holder.cell_of(x), id(x._spec), symbolic.offset_of(x), cells.writes_to(x)
     tracking = _compat.version(x), x.requires_grad, x.grad_fn, torch.is_grad_enabled()
     return id(x), values, tracking
 

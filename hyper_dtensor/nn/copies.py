@@ -19,7 +19,7 @@ from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import restricted
 from hyper_dtensor.runtime import boundary, buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching.watch import Cause
@@ -50,7 +50,7 @@ class Copies:
         self.sources, self.dtype, self.on_start = [x for x, _ in sources], dtype, on_start
         self.places = list(map(_place, self.sources))
         self.tensors = [_blank(source, dtype) for source in sources]
-        self.own_stamps = list(map(alias.writes_to, self.tensors))
+        self.own_stamps = list(map(cells.writes_to, self.tensors))
         self.source_stamps: list[Any] | None = None  # while they have memory
         self.wait: Callable[[], list[Held]] | None = None
         self._empty()
@@ -64,8 +64,8 @@ class Copies:
 
     def are_current(self) -> bool:
         return (
-            self.source_stamps == list(map(alias.writes_to, self.sources))
-            and self.own_stamps == list(map(alias.writes_to, self.tensors))
+            self.source_stamps == list(map(cells.writes_to, self.sources))
+            and self.own_stamps == list(map(cells.writes_to, self.tensors))
             and self.have_sources()
         )
 
@@ -81,7 +81,7 @@ class Copies:
         with torch.no_grad():
             shards = [cast(x, self.dtype) for x in self.sources]
             self.wait = moves.start_copies(_CAUSE, shards, [x._spec for x in self.tensors])
-        self.source_stamps = list(map(alias.writes_to, self.sources))
+        self.source_stamps = list(map(cells.writes_to, self.sources))
         self.on_start(self)
 
     def fill(self) -> None:
@@ -90,7 +90,7 @@ class Copies:
             wait, self.wait = self.wait, None
             for copy, value in zip(self.tensors, wait(), strict=True):
                 modules.move_memory(copy._local, value._local)
-                alias.set_pending(holder.cell_of(copy), None)
+                cells.set_pending(holder.cell_of(copy), None)
 
     def free(self) -> None:
         if self.source_stamps is None:
@@ -98,7 +98,7 @@ class Copies:
         self.fill()
         self.source_stamps = None
         self._empty()
-        before, self.own_stamps = self.own_stamps, list(map(alias.writes_to, self.tensors))
+        before, self.own_stamps = self.own_stamps, list(map(cells.writes_to, self.tensors))
         if before != self.own_stamps:
             raise ShardingError(
                 "a view of a fully sharded weight was kept from its layer's forward and written "
@@ -107,11 +107,11 @@ class Copies:
 
     def keep_writes(self, stand_ins: Sequence[Held]) -> None:
         """A forward pass may change its own weights, as an embedding with `max_norm` does."""
-        befores, self.own_stamps = self.own_stamps, list(map(alias.writes_to, self.tensors))
+        befores, self.own_stamps = self.own_stamps, list(map(cells.writes_to, self.tensors))
         for x, copy, new, before in zip(
             self.sources, self.tensors, stand_ins, befores, strict=True
         ):
-            if alias.writes_to(copy) != before or new._cell is not copy._cell:
+            if cells.writes_to(copy) != before or new._cell is not copy._cell:
                 with torch.no_grad():
                     value = boundary.redistribute(new.detach(), x._spec, _CAUSE)
                     x.copy_(torch.where(value != cast(x, self.dtype), value, x))
@@ -121,7 +121,7 @@ class Copies:
         refill = functools.partial(_refill, weakref.ref(self))
         for copy in self.tensors:
             copy._local.untyped_storage().resize_(0)
-            alias.set_pending(holder.cell_of(copy), refill)
+            cells.set_pending(holder.cell_of(copy), refill)
 
 
 def _refill(reference: Callable[[], Copies | None]) -> None:
@@ -134,7 +134,8 @@ def _refill(reference: Callable[[], Copies | None]) -> None:
 
 
 def _place(x: Held) -> tuple[Any, ...]:
-    return alias.identity(x), x._spec, _compat.tensor_base.storage_offset(x)
+    """Which memory `x` views. Unlike the cell, its state doesn't keep that memory alive."""
+    return cells.state_of(holder.cell_of(x)), x._spec, _compat.tensor_base.storage_offset(x)
 
 
 def _blank(source: Source, dtype: torch.dtype | None) -> Held:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_dtensor import _compat, comm
+from hyper_dtensor import comm
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.dim import factor, product, whole
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import resolve
 from hyper_dtensor.layout.spec import Spec, dense_strides
 from hyper_dtensor.runtime import assembly, boundary
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, parts_of, tensors_in
 
@@ -69,11 +69,6 @@ def global_batch(batch: Any, mesh: DeviceMesh, axis: str | Sequence[str] = "dp")
         return boundary.from_local(local, spec.with_strides(dense_strides(spec.shape)))
 
     return map_tensors(joined, batch)
-
-
-def checksum(x: Tensor) -> int:
-    plain = x.detach().resolve_conj().cpu().contiguous()
-    return zlib.crc32(_compat.as_bytes(plain))
 
 
 def _emptied(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from hyper_dtensor import _compat, comm
 from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.nn.shard import replace_tensors
+from hyper_dtensor.nn.together import some_of
 from hyper_dtensor.runtime import boundary, buffers, holder
 from hyper_dtensor.runtime.holder import Held
 
@@ -88,9 +89,8 @@ def _check_filled(tensors: dict[str, Tensor], fresh: dict[Tensor, int]) -> None:
     mesh = max((x._spec.mesh for x in held.values()), key=lambda m: len(m.ranks), default=None)
     found = comm.meet(mesh, "materialize", (gaps, zeros)) if mesh else [(gaps, zeros)]
     unset = set.union(*(each[0] for each in found)) | set.intersection(*(each[1] for each in found))
-    if missing := [f'"{name}"' for name, x in held.items() if name in unset and x.numel()]:
-        more = f" and {len(missing) - 5} more" * (len(missing) > 5)
+    if missing := [name for name, x in held.items() if name in unset and x.numel()]:
         raise ShardingError(
-            f"materialize: nothing gave values to {', '.join(missing[:5])}{more}. Pass an init "
+            f"materialize: nothing gave values to {some_of(missing)}. Pass an init "
             "that does, or let the constructor do it: shard_module(lambda: Model(...), mesh, plan)"
         )

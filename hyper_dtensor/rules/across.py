@@ -99,7 +99,10 @@ def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     local = torch.var_mean(widened(across.shard), across.dims, correction=0, keepdim=True)
     variances, means = across.collect(*local)
     shares = [size / sum(across.sizes) for size in across.sizes if size]
-    weights = variances.new_tensor(shares).view(-1, *[1] * (x.ndim - d - 1))
+    weights: Tensor | float = shares[0]
+    if len(set(shares)) > 1:  # filled on the device: a copy from the host would wait for it
+        each = [variances.new_full([1] * (x.ndim - d), share) for share in shares]
+        weights = torch.cat(each)
     # Relative to one of the means, so that a constant has no variance whatever the rounding.
     origin = means.narrow(d, 0, 1).nan_to_num(0, 0, 0)
     mean = origin + (weights * (means - origin)).sum(d, keepdim=True)

@@ -14,7 +14,7 @@ from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, communicate, route
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, cells
 from hyper_dtensor.runtime.holder import Cell, Held
 from hyper_dtensor.runtime.moving import exchange, transfer
 from hyper_dtensor.runtime.watching import origin, watch
@@ -123,7 +123,7 @@ class Reducer:
         return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
 
     def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job) -> None:
-        alias.set_pending(job.cell, self.finish)
+        cells.set_pending(job.cell, self.finish)
         bucket.moves.append(
             transfer.Move(
                 origin.gradient() if self.is_watched else origin.GRADIENT, shard, way.rest
@@ -161,7 +161,7 @@ class Reducer:
             for job, shard in zip(bucket.jobs, wait(), strict=False):
                 (Tensor.copy_ if job.sum is None else Tensor.add_)(job.memory, shard)
         for job in bucket.jobs:
-            alias.set_pending(job.cell, None)
+            cells.set_pending(job.cell, None)
             if job.sum is not None:
                 alias.wrote(job.sum, CAUSE.op)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
@@ -64,6 +65,11 @@ def duplicate(local: Tensor) -> Tensor:
     small = compact(local, local)
     strides = dense_strides(small.shape, memory_order(small.shape, small.stride()))
     return small.new_empty_strided(small.shape, strides).copy_(small).expand(local.shape)
+
+
+def checksum(x: Tensor) -> int:
+    """For ranks to compare plain tensors by."""
+    return zlib.crc32(_compat.as_bytes(x.detach().resolve_conj().resolve_neg().cpu().contiguous()))
 
 
 def assign(target: Tensor, value: Tensor) -> None:

@@ -16,7 +16,7 @@ from hyper_dtensor.rules.call import Call, Output, UnknownOutputs
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import flatten, unflatten
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, totals
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.watching import watch
@@ -82,7 +82,7 @@ class CompositeRunner:
         if output and x.dtype != output.spec.dtype:
             x = x.to(output.spec.dtype)
         alias.settle(x, self.schema.packet)
-        x = alias.reduced(x)
+        x = totals.reduced(x)
         fits = output is not None and output.spec.shape == x._spec.shape
         spec = x._spec.with_strides(output.spec.strides) if output and fits else x._spec.dense()
         # A remembered reduction, a linked copy or an operand has other owners.

@@ -11,7 +11,7 @@ from hyper_dtensor._compat import compiler, groups
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import communicate
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import totals
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.moving import exchange, transfer
 from hyper_dtensor.runtime.watching import watch
@@ -59,7 +59,7 @@ def _mover(runner: Runner, positions: dict[int, int], compute: Direct) -> Direct
                     continue
                 (shards[at],) = exchange.start([step], [shards[at]], watch.outer_op(packet))()
                 if k == 0 and step.gives_total:
-                    alias.remember(args[at], shards[at])
+                    totals.remember(args[at], shards[at])
             if i in runner.packs:
                 shards[at] = buffers.packed(shards[at], plan.inputs[i])
         return compute(args, shards, kwargs)

@@ -19,7 +19,8 @@ from hyper_dtensor.rules.coded.embedding import goes_to_split_leaf
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import Schema, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, native
-from hyper_dtensor.runtime.aliasing import alias, mixing, storage
+from hyper_dtensor.runtime.aliasing import mixing, storage
+from hyper_dtensor.runtime.aliasing.cells import wait_for
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
 from hyper_dtensor.runtime.holder import COUNT, PENDING, READ, SUM, WRITE, Cell, Held
@@ -121,7 +122,7 @@ def _are_quiet(cells: list[Cell | Tensor], schema: Schema, args: Sequence[Any]) 
         else:
             gates |= cell.gate
             if cell.gate & PENDING:  # even a view needs the memory to be there
-                alias.wait_for(cell)
+                wait_for(cell)
     if not schema.written:
         return schema.is_view or not gates & (READ | SUM)
     are_distinct = len(set(map(id, cells))) == len(cells)

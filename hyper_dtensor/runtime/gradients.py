@@ -13,7 +13,7 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import boundary, buckets, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
@@ -106,7 +106,7 @@ def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
     target, source = args
     if not isinstance(target, Held) or not isinstance(source, Held) or _compat.is_tracing():
         return False
-    if (target.shape, target.dtype) != (source.shape, source.dtype) or alias.is_linked(target):
+    if (target.shape, target.dtype) != (source.shape, source.dtype) or cells.is_linked(target):
         return False
     if target._spec.partial or not _compat.is_accumulating_into(target):
         return False

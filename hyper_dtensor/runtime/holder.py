@@ -15,7 +15,7 @@ from hyper_dtensor import _compat
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 
-# The bits of `Cell.gate`. They tell the fast paths what needs `alias.py`.
+# The bits of `Cell.gate`. They tell the fast paths what needs `aliasing/`.
 READ, WRITE, SUM, PENDING = 1, 2, 4, 8
 COUNT = 16  # they handle this one themselves: each write bumps the version of the root
 

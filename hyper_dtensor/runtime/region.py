@@ -22,6 +22,7 @@ from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import assembly, boundary, holder
 from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing.cells import wait_for
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.nests import map_tensors, parts_of, tensors_in
 from hyper_dtensor.runtime.watching.watch import Cause
@@ -198,6 +199,6 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         for cell in ctx.cells:  # the region saved plain shards, whose memory may have been freed
-            alias.wait_for(cell)
+            wait_for(cell)
         shared = (grad / n if n > 1 else grad for grad, n in zip(grads, ctx.shares, strict=True))
         return None, None, None, *shared, *[None] * ctx.inputs

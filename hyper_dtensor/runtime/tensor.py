@@ -27,7 +27,7 @@ from hyper_dtensor.runtime import (
     pickling,
     traceable,
 )
-from hyper_dtensor.runtime.aliasing import alias, reshaping
+from hyper_dtensor.runtime.aliasing import alias, cells, reshaping, totals
 from hyper_dtensor.runtime.checkpointable import Checkpointable
 from hyper_dtensor.runtime.dispatch import dispatch
 from hyper_dtensor.runtime.holder import Held
@@ -110,7 +110,7 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
         spec = assembly.spec_of_shards(local, home, placements, shape, stride, run_check)
         result: ShardedTensor = boundary.from_local(local, spec)
         if not _compat.is_tracing():
-            alias.adopt(result)
+            cells.adopt(result)
         return result
 
     def to_local(self, grad_placements: Any = None) -> Tensor:
@@ -226,13 +226,13 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Never communicates, so it shows this rank's shard."""
-        shown = alias.known_total(self)
+        shown = totals.known_total(self)
         spec = shown._spec
         title = "value" if spec.is_replicated else "term" if spec.partial else "shard"
         if alias.is_outdated(self):
             title = f"outdated {title}"
         head, body = f"ShardedTensor({self._spec}, {title}=", "<awaits a collective>"
-        if not alias.is_pending(self):  # else there may be no memory to read
+        if not cells.is_pending(self):  # else there may be no memory to read
             with _compat.no_dispatch_modes():
                 body = repr(shown._local.detach()).replace("\n", "\n" + " " * len(head))
         if self.grad_fn is not None:

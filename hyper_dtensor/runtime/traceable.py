@@ -19,7 +19,7 @@ from hyper_dtensor.layout.named import Layout
 from hyper_dtensor.layout.placement import Partial, Replicate, Shard
 from hyper_dtensor.layout.spec import Partials, Spec
 from hyper_dtensor.runtime import boundary, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, cells
 from hyper_dtensor.runtime.holder import COUNT, Held
 from hyper_dtensor.runtime.watching import watch
 
@@ -83,7 +83,7 @@ def _let_vary(shard: Tensor, spec: Spec) -> None:
 
 def is_graph_input(x: Held) -> bool:
     """Whether `x` is, or is a view of, the stand-in for an input of the graph being traced."""
-    return x._cell is not None and hasattr(alias.lineage(x._cell)[-1].root, _INPUT)
+    return x._cell is not None and hasattr(cells.lineage(x._cell)[-1].root, _INPUT)
 
 
 def _is_being_described(x: Held) -> bool:
@@ -109,7 +109,7 @@ def _check_edge(x: Held) -> None:
             f"a compiled function can't write its input {x._spec}: another input, a linked view "
             "or a finished reduction depends on it, and would go stale. Pass a clone()."
         )
-    if alias.is_linked(x) and is_graph_input(x):
+    if cells.is_linked(x) and is_graph_input(x):
         raise ShardingError(
             f"a compiled function can't return {x._spec}: it is a view of an input that needs a "
             "collective, and it would not stay in step with that input. Return a clone()."

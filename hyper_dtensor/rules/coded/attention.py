@@ -32,7 +32,7 @@ def attention(call: Call) -> Decision | None:
     schema, query, key = call.schema, call["query"], call["key"]
     if call["dropout_p"] or call.get("return_debug_mask") or 0 in query.shape + key.shape:
         return None
-    _ = call.outputs
+    call.check()
     if query.ndim != 4 or query.shape[0] != key.shape[0] or query.shape[1] % key.shape[1]:
         return None
     batch, heads = _spread(query, key)

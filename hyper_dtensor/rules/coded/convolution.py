@@ -20,7 +20,7 @@ _MAX_PROBED = 1 << 25  # elements of a sample, of which a plan convolves two to 
 @rule("convolution", "convolution_backward")
 def convolution(call: Call) -> Decision | None:
     is_forward = call.schema.packet == "convolution"
-    _ = call.outputs
+    call.check()
     is_permuted = any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands)
     if is_forward and is_permuted and math.prod(call["input"].shape[1:]) <= _MAX_PROBED:
         call.correct_strides([[0] if o.name == "input" else [] for o in call.operands])

@@ -32,7 +32,7 @@ _FORMS = {
 
 @rule("_grouped_mm")
 def grouped_mm(call: Call) -> Decision | None:
-    _ = call.outputs
+    call.check()
     text, summed, side, d = _FORMS[call["self"].ndim, call["mat2"].ndim]
 
     def kernel(here: Here) -> Callable[..., Tensor] | None:

@@ -95,7 +95,7 @@ class _Subscript:
 def index(call: Call) -> Decision | None:
     if any(map(is_mask, call["indices"])) or not any(call["indices"]):
         return None
-    _ = call.outputs
+    call.check()
     s = _Subscript(call)
     is_permuted = any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands)
     if is_permuted and all(call.first.shape[d] > 1 for d in s.dims):  # the probe's indices are ones
@@ -108,7 +108,7 @@ def index(call: Call) -> Decision | None:
 def index_put(call: Call) -> Decision | None:
     if any(map(is_mask, call["indices"])) or not any(call["indices"]):
         return None
-    _ = call.outputs
+    call.check()
     s = _Subscript(call)
     inputs = (s.source, *s.indices, s.aligned(s.result, call["values"].shape))
     if call["accumulate"] and _sums_updates(call, math.prod(s.sizes[x] for x in s.result)):

@@ -177,7 +177,7 @@ def split(call: Call) -> Decision:
 @rule("select.int")
 def select(call: Call) -> Decision | None:
     """Slice first, so that only the selected row is gathered."""
-    _ = call.outputs
+    call.check()
     return (
         Composite(_slice_then_squeeze, verbatim=True) if call.first.is_split(call["dim"]) else None
     )

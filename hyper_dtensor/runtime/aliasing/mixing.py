@@ -14,7 +14,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import same_strides, storage_length
 from hyper_dtensor.rules.schema import Schema, flatten, unflatten
 from hyper_dtensor.runtime import holder
-from hyper_dtensor.runtime.aliasing import alias, reshaping
+from hyper_dtensor.runtime.aliasing import alias, cells, reshaping, totals
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
@@ -35,7 +35,7 @@ def prepared(schema: Schema, named: dict[str, Any]) -> dict[str, Any]:
             others = [t for at, t in targets if None in (at, item) or at == item]
             if any([_disturbs(target, x) for target in others]):
                 x = x.clone()
-            x = alias.reduced(x)
+            x = totals.reduced(x)
         tensors.append(x)
     return schema.replace(named, Held, tensors)
 
@@ -44,7 +44,7 @@ def _disturbs(target: Held, x: Held) -> bool:
     """Whether writing `target` can change `x` midway. Raises where one device refuses that."""
     if not target._cell or not x._cell or not target.numel() or not x.numel():
         return False
-    if alias.lineage(target._cell)[-1] is not alias.lineage(x._cell)[-1]:
+    if cells.lineage(target._cell)[-1] is not cells.lineage(x._cell)[-1]:
         return False
     (start, stop), (begin, end) = _extent(target), _extent(x)
     if stop <= begin or end <= start:
@@ -70,7 +70,7 @@ def _extent(x: Held) -> tuple[int, int]:
 def split_linked_targets(schema: Schema, named: dict[str, Any]) -> Any:
     """Write linked copies one at a time, so that none goes back to a base that another changed."""
     targets = [x for name, _, x in schema.walk(named, Held) if name in schema.written]
-    if len(targets) < 2 or not any(map(alias.is_linked, targets)):
+    if len(targets) < 2 or not any(map(cells.is_linked, targets)):
         return NotImplemented
     count = _list_length(schema, named)
     if count > 1:

@@ -16,7 +16,7 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.runtime import holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.holder import Held
 
 
@@ -54,7 +54,7 @@ def _in_place(method: Callable[..., Any]) -> Any:
         method(self, *args, **kwargs)
         if _geometry(self) != geometry:
             for cell in (old, holder.cell_of(self)):
-                alias.mark_reshaped(cell)
+                cells.mark_reshaped(cell)
         return self
 
     return run
@@ -72,13 +72,13 @@ def _is_at_risk(x: Tensor) -> bool:
 
 def check_new_leaf(x: Held, requires_grad: bool) -> None:
     is_new = requires_grad and not x.requires_grad
-    if is_new and alias.is_reshaped(x) and not _compat.is_view(x) and _compat.has_other_owners(x):
+    if is_new and cells.is_reshaped(x) and not _compat.is_view(x) and _compat.has_other_owners(x):
         _refuse()
 
 
 def check_write(targets: Iterable[Tensor], operands: Iterable[Tensor]) -> None:
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    if is_tracked and any(map(alias.is_reshaped, targets)):
+    if is_tracked and any(map(cells.is_reshaped, targets)):
         _refuse()
 
 

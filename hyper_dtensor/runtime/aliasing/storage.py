@@ -14,7 +14,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import dense_strides
 from hyper_dtensor.rules.schema import Schema, twin
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, cells
 from hyper_dtensor.runtime.aliasing.strided import as_strided, base_of, storage_bytes
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
@@ -91,7 +91,7 @@ def _set(x: Tensor, source: Any = None, *geometry: Any) -> Tensor:
 def _is_set_to(x: Tensor, other: Tensor) -> bool:
     if not isinstance(x, Held) or not isinstance(other, Held):
         return False
-    bases = [alias.lineage(holder.cell_of(t))[-1] for t in (x, other)]
+    bases = [cells.lineage(holder.cell_of(t))[-1] for t in (x, other)]
     geometry = [(t.shape, t.stride(), t.storage_offset()) for t in (x, other)]
     return bases[0] is bases[1] and geometry[0] == geometry[1]
 

@@ -14,7 +14,7 @@ from hyper_dtensor._compat import symbolic
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec, same_strides, storage_length
 from hyper_dtensor.runtime import buffers, holder, traceable
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
@@ -23,7 +23,7 @@ from hyper_dtensor.runtime.watching import watch
 
 def base_of(x: Held) -> Held:
     """The tensor that owns the storage of `x` on one device."""
-    cell = alias.lineage(holder.cell_of(x))[-1]
+    cell = cells.lineage(holder.cell_of(x))[-1]
     with torch.inference_mode(x.is_inference()):
         base = holder.new(cell.root, cell.spec)
     base._cell = cell
@@ -40,7 +40,7 @@ def as_strided(x: Held, size: Sequence[int], stride: Sequence[int], offset: int 
     torch.empty(0, device="meta").as_strided(size, stride, offset)  # checks signs and lengths
     if (tuple(size), offset) == (x.shape, start) and same_strides(size, stride, x.stride()):
         return _restrided(x, stride, offset)
-    if alias.is_flipped(x):
+    if cells.is_flipped(x):
         raise ShardingError("as_strided is not supported on a conjugate view; use resolve_conj()")
     base, length = base_of(x), storage_length(size, stride)
     if traceable.is_graph_input(base) and (is_absolute or not base._spec.is_dense):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from hyper_dtensor.layout.dim import Factor
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, dense_strides
 from hyper_dtensor.plan.route import Step, communicate
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.moving import transfer
 from hyper_dtensor.runtime.watching import watch
 
@@ -88,7 +88,7 @@ def check_generators(mesh: Mesh) -> None:
 def _agree(name: str) -> None:
     mesh = _mesh(name, comm.known_meshes())
     state = _compat.default_generator(comm.device_of(mesh)).get_state()
-    if len(set(comm.meet(mesh, "a random op", zlib.crc32(_compat.as_bytes(state))))) > 1:
+    if len(set(comm.meet(mesh, "a random op", checksum(state)))) > 1:
         raise ShardingError(
             "a compiled function draws random numbers for a sharded tensor, but the ranks' "
             "generators differ. Call torch.manual_seed with one seed on every rank."

@@ -13,7 +13,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, cells, totals
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import transfer
 from hyper_dtensor.runtime.moving.transfer import Move
@@ -23,7 +23,7 @@ from hyper_dtensor.runtime.watching.watch import Cause, permit
 def current(x: Tensor, op: str) -> Tensor:
     """`x` up to date and ready to be read: already reduced, if its reduction is remembered."""
     alias.settle(x, op)
-    return alias.reduced(x) if isinstance(x, Held) else x
+    return totals.reduced(x) if isinstance(x, Held) else x
 
 
 def fetch(
@@ -45,7 +45,7 @@ def fetch(
         for uses, total in zip(reducing.values(), transfer.run(cause, firsts), strict=True):
             x = tensors[uses[0]]
             assert isinstance(x, Held)
-            alias.remember(x, total)
+            totals.remember(x, total)
             for i in uses:
                 moves[i] = Move(names[i], total, routes[i][1:])
     return transfer.run(cause, moves)
@@ -56,7 +56,7 @@ def moved(x: Held, spec: Spec, cause: Cause) -> Held:
     alias.settle(x, cause.op)
     if spec is x._spec:
         return x
-    x = alias.reduced(x)
+    x = totals.reduced(x)
     steps = route(x._spec, spec)
     (shard,) = fetch(cause, ["tensor"], [x], [steps])
     if any(step.kind not in ("slice", "expand") for step in steps[-1:]) and not spec.expanded_dims:
@@ -110,7 +110,7 @@ def copy_later(x: Held, spec: Spec, cause: Cause) -> Held:
     spec = spec.dense()
     wait, memory = start_copies(cause, [source], [spec]), buffers.blank(spec, x.device)
     result = holder.new(memory, spec)
-    alias.set_pending(holder.cell_of(result), lambda: modules.move_memory(memory, wait()[0]._local))
+    cells.set_pending(holder.cell_of(result), lambda: modules.move_memory(memory, wait()[0]._local))
     return result
 
 

@@ -77,7 +77,7 @@ class Call {
     return h ^ h >> 32;
   }
 
-  // As alias.count_writes asks.
+  // As cells.count_writes asks.
   void count_writes() const {
     for (const Operand& operand : operands) {
       Cell* cell = operand.is_written && operand.sharded ? operand.sharded->cell_if_any() : nullptr;
@@ -176,7 +176,7 @@ class Call {
     return true;
   }
 
-  // As alias.reduced does.
+  // As totals.reduced does.
   static bool use_total(const Cell& cell, Operand& operand) {
     Gil gil;
     const at::Tensor& local = operand.sharded->local;

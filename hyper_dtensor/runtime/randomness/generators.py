@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import zlib
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from hyper_dtensor import _compat, comm
 from hyper_dtensor.layout.mesh import Mesh
+from hyper_dtensor.runtime.buffers import checksum
 from hyper_dtensor.runtime.moving import graph_ops
 from hyper_dtensor.runtime.randomness import counter
 
@@ -32,14 +31,14 @@ def drawing(mesh: Mesh, generator: torch.Generator | None, device: torch.device)
         return
     source = generator or _compat.default_generator(device)
     known = comm.this_rank().setdefault("generator states", {})
-    digest = _digest(source.get_state())
+    digest = checksum(source.get_state())
     if known.pop(mesh, None) == digest or len(set(comm.meet(mesh, "a random op", digest))) == 1:
         yield _is_per_shard(digest)
         if device.type != "cpu":
-            known[mesh] = _digest(source.get_state())
+            known[mesh] = checksum(source.get_state())
     else:
         with _following_the_first(mesh, source):
-            yield _is_per_shard(_digest(source.get_state()))
+            yield _is_per_shard(checksum(source.get_state()))
 
 
 @contextlib.contextmanager
@@ -76,7 +75,3 @@ def _has_readable_state(device: torch.device) -> bool:
     if device.type == "cuda":
         return not torch.cuda.is_current_stream_capturing()
     return device.type == "cpu" or hasattr(torch.get_device_module(device), "default_generators")
-
-
-def _digest(state: Tensor) -> int:
-    return zlib.crc32(_compat.as_bytes(state))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import totals
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.watching import watch
 from hyper_dtensor.runtime.watching.calls import TorchCall
@@ -42,7 +42,7 @@ class _Tracked(torch.autograd.Function):
 
 def spec_now(x: Held) -> Spec:
     """The layout in which an op would read `x`: reduced, if its reduction is remembered."""
-    return alias.known_total(x)._spec
+    return totals.known_total(x)._spec
 
 
 def rehearse(call: TorchCall, observer: watch.Observer) -> Any:

@@ -14,7 +14,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.named import source_text
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.plan.route import Step, route
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.watching import naming, origin, reasons, watch
 from hyper_dtensor.runtime.watching.calls import TorchCall
@@ -134,9 +134,9 @@ def _view_fix(call: TorchCall | None, cause: watch.Cause) -> list[str]:
     if cause.plan:
         return []
     tensors = [x for _, x in call.tensors()] if call else []
-    for x in filter(alias.is_linked, tensors):
+    for x in filter(cells.is_linked, tensors):
         assert isinstance(x, Held) and x._cell and call
-        link = alias.lineage(x._cell)[-2].state.link
+        link = cells.lineage(x._cell)[-2].state.link
         base = naming.find(lambda t, spec=link.source_spec: getattr(t, "_spec", None) is spec)  # type: ignore[misc]
         fix = _redistribute(base or "base", link.copy_spec)
         return [f"{_name(call, x)} is a view of {link.source_spec}. Take it from this copy: {fix}"]

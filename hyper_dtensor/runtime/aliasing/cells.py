@@ -1,0 +1,149 @@
+"""What the aliases of one shard need besides its memory, and the gate bits that follow from that.
+
+Every change here follows from the ops that all ranks ran, never from garbage collection, so the
+ranks agree on which collectives are due.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from hyper_dtensor import _compat
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.runtime import holder
+from hyper_dtensor.runtime.holder import COUNT, PENDING, READ, SUM, WRITE, Cell, Held
+
+Stamp = tuple[int, int]
+
+
+@dataclass(eq=False)
+class Link:
+    """`copy` holds the values of `source` in another layout, after `flip`, its own inverse."""
+
+    source: Tensor
+    source_spec: Spec
+    copy: Tensor
+    copy_spec: Spec
+    flip: Callable[[Tensor], Tensor] | None
+    seen: Stamp | None = None  # the base's stamp when they last agreed
+
+
+@dataclass(eq=False)
+class Loan:
+    """A linked copy whose memory `to_local` gave out, with the links from it to the base."""
+
+    links: list[Link]
+    version: int
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    """The rarely needed part of a `Cell`."""
+
+    writes: int = 0
+    is_watched: bool = False  # there are linked copies
+    is_blind: bool = False  # others may write the root, and no version counter would tell
+    is_reshaped: bool = False  # autograd would mistake some views' elements: see reshaping.py
+    parent: Cell | None = None
+    link: Link | None = None
+    loans: list[Loan] = field(default_factory=list)
+    sums: dict[tuple[Spec, int], Tensor] = field(default_factory=dict)  # of parts of the root
+    pending: Callable[[], None] | None = None  # waits for a collective that fills the root
+
+
+def state_of(cell: Cell) -> State:
+    state: State | None = cell.state
+    if state is None:
+        state = cell.state = State()
+    return state
+
+
+def regate(cell: Cell) -> None:
+    state = state_of(cell)
+    reads = bool(state.link or state.loans or state.sums or state.pending)
+    is_summed, is_pending = cell.total is not None, state.pending is not None
+    writes = reads or state.is_watched or state.is_reshaped
+    gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
+    cell.gate = gate | cell.gate & COUNT
+
+
+def lineage(cell: Cell) -> list[Cell]:
+    """The cell, the one that it is a copy of, and so on up to the base."""
+    found = [cell]
+    while found[-1].state and found[-1].state.parent:
+        found.append(found[-1].state.parent)
+    return found
+
+
+def is_linked(x: Tensor) -> bool:
+    return isinstance(x, Held) and x._cell is not None and len(lineage(x._cell)) > 1
+
+
+def is_flipped(x: Held) -> bool:
+    """Whether `x` is a conjugate or negated view."""
+    return x._cell is not None and any(cell.state.link.flip for cell in lineage(x._cell)[:-1])
+
+
+def set_pending(cell: Cell, wait: Callable[[], None] | None) -> None:
+    """Until it is cleared, any use of the cell's tensors calls `wait` first."""
+    state_of(cell).pending = wait
+    if wait:
+        cell.gate |= READ | WRITE | PENDING
+    else:
+        regate(cell)
+
+
+def is_pending(x: Held) -> bool:
+    return x._cell is not None and bool(x._cell.gate & PENDING)
+
+
+def wait_for(cell: Cell) -> None:
+    if cell.gate & PENDING:
+        cell.state.pending()
+        set_pending(cell, None)
+
+
+def mark_reshaped(cell: Cell) -> None:
+    base = lineage(cell)[-1]
+    state_of(base).is_reshaped = True
+    regate(base)
+
+
+def is_reshaped(x: Tensor) -> bool:
+    if not isinstance(x, Held) or x._cell is None or not x._cell.gate & WRITE:
+        return False
+    return state_of(lineage(x._cell)[-1]).is_reshaped
+
+
+def count_writes(x: Held) -> Tensor:
+    """A plain tensor whose version grows with every later write to `x` or an alias of it.
+
+    That is how autograd and other sharded tensors learn of a write to memory that they share.
+    """
+    base = x._cell
+    if base is None or base.gate != COUNT:  # else it is no copy, and counts already
+        base = lineage(holder.cell_of(x))[-1]
+        give_counter(base)
+        base.gate |= COUNT
+    return base.root
+
+
+def give_counter(cell: Cell) -> None:
+    if cell.root.is_inference():
+        cell.root = _compat.with_version_counter(cell.root)
+
+
+def writes_to(x: Held) -> int:
+    """Changes with every write after the first call. Unlike autograd's, it sees `.data` too."""
+    return _compat.version(count_writes(x))
+
+
+def adopt(x: Held) -> None:
+    """Record that the shard of `x` is memory that its maker still has."""
+    if x._local.is_inference():
+        state_of(holder.cell_of(x)).is_blind = True
+    else:
+        count_writes(x)
