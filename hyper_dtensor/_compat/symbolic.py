@@ -7,7 +7,6 @@ can at worst cause a recompilation. Tried on torch 2.13.
 
 from __future__ import annotations
 
-import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -46,7 +45,7 @@ def _wrapping(name: str, convert: Callable[[Any], Any]) -> Callable[..., Any]:
         from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
         with disable_proxy_modes_tracing():  # the graph gets only the sizes that it uses
-            result = method(*operands)
+            result = method(*(int(x) if type(x) is bool else x for x in operands))  # for 2.12
             return result if result is NotImplemented else convert(result)
 
     return wrapped
@@ -120,7 +119,7 @@ class _Sources(dict[Any, Any]):
     """Where a graph finds the value of an expression, if no op of the graph has computed it.
 
     torch's own table takes a symbol from the latest tensor that had it, which may be a gradient,
-    and can't multiply more than two factors.
+    and can't multiply more than two factors, nor in torch 2.12 take a maximum.
     """
 
     def __init__(self, tracer: Any) -> None:
@@ -136,15 +135,19 @@ class _Sources(dict[Any, Any]):
         self.setdefault(expr, source)
 
     def get(self, expr: Any, default: Any = None) -> Any:
-        if expr not in self and (expr.is_Mul or expr.is_Pow):
-            build = functools.partial(self.torch._build_proxy_for_sym_expr, self.tracer)
+        is_max = type(expr).__name__ == "Max"
+        if expr in self or not (is_max or expr.is_Mul or expr.is_Pow):
+            return super().get(expr, default)
+        if is_max:
+            combine, parts = torch.sym_max, expr.args
+        else:
             factors = (factor.as_base_exp() for factor in expr.as_ordered_factors())
-            product, *rest = [build(base) for base, power in factors for _ in range(power)]
-            for factor in rest:
-                operands, product = (product, factor), product * factor
-                self.torch._sym_register(self.tracer, operator.mul, operands, product)
-            return self.torch._SympyExprTrackerValue(self.tracer.symnode_tracker[product], product)
-        return super().get(expr, default)
+            combine, parts = operator.mul, [base for base, power in factors for _ in range(power)]
+        found, *rest = (self.torch._build_proxy_for_sym_expr(self.tracer, x) for x in parts)
+        for part in rest:
+            operands, found = (found, part), combine(found, part)
+            self.torch._sym_register(self.tracer, combine, operands, found)
+        return self.torch._SympyExprTrackerValue(self.tracer.symnode_tracker[found], found)
 
 
 def start_over_if_fixed(sizes: Any) -> None:
