@@ -1,4 +1,5 @@
 import ast
+import re
 
 import pytest
 
@@ -22,3 +23,10 @@ def test_a_layer_imports_only_earlier_ones(layer):
     assert paths
     for path in paths:
         assert set(imported_layers(path)) <= allowed, path
+
+
+def test_private_names_of_torch_are_reached_only_through_compat():
+    private = re.compile(r"\btorch(?!\.ops\.)(\.\w+)*(\.| import )_[^_]")
+    paths = [p for p in (ROOT / "hyper_dtensor").rglob("*.py") if "_compat" not in p.parts]
+    assert paths and private.search("torch.nn._x") and private.search("from torch import _C")
+    assert not [path for path in paths if private.search(path.read_text("utf-8"))]

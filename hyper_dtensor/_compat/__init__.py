@@ -111,6 +111,9 @@ def corrected_meta(op: Op, results: Any) -> Any:
     if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
         out, logsumexp = results  # always float32 in torch 2.11
         return out, logsumexp.to(torch.promote_types(out.dtype, torch.float32))
+    if op is torch.ops.aten._weight_norm_interface.default and results[1].is_cuda:
+        weight, norms = results
+        return weight, norms.to(torch.promote_types(norms.dtype, torch.float32))
     return results
 
 
@@ -189,6 +192,16 @@ def is_shared(tensor: Tensor) -> bool:
 def has_other_owners(tensor: Tensor) -> bool:
     """Whether C++ holds it too, as each of its views does."""
     return bool(tensor_base._use_count(tensor) > 1)
+
+
+def repeated_view(view: Tensor) -> Tensor | None:
+    """On meta, what autograd gets by repeating the ops of `view` on its base. None if they fail."""
+    base: Any = view._base
+    with no_dispatch_modes(), contextlib.suppress(RuntimeError, IndexError):
+        memory = torch.empty(1 << 48, dtype=base.dtype, device="meta")
+        blank = memory.as_strided(base.shape, base.stride(), base.storage_offset())
+        return tensor_base._view_func_unsafe(view, blank)
+    return None
 
 
 def swap_contents(a: Tensor, b: Tensor, fields: Iterable[str]) -> None:

@@ -40,7 +40,8 @@ class AtomicWriter(FileSystemWriter):
     """Writes beside an older checkpoint, which stays whole until one rename replaces it."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path)
+        # Copying ahead uses the thread's current GPU, which in the background is the first.
+        super().__init__(path, per_thread_copy_ahead=0)
         self.fs = _NoRemoval()
 
     def _metadata_exists(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hyper_dtensor._compat.groups import profiling
 from hyper_dtensor.comm.backends import untiled
-from hyper_dtensor.comm.reduction import fold, restate
+from hyper_dtensor.comm.reduction import fold, joined, restate
 from hyper_dtensor.comm.world import Collective, Link
 from hyper_dtensor.layout.mesh import Coordinate
 
@@ -88,7 +88,7 @@ class Group:
             return pending.then(lambda pieces: fold(pieces, self.size, op)).then(restore)
         most = max(sizes)
         if min(sizes) < most:
-            values = torch.cat([_padded(piece, most) for piece in values.split(list(sizes))])
+            values = joined([_padded(piece, most) for piece in values.split(list(sizes))])
         pending = self._start("reduce_scatter", label, most, values, op)
         return pending.then(None if ours == most else lambda t: t[:ours]).then(restore)
 
@@ -108,7 +108,7 @@ class Group:
             return self.all_to_all(flat.repeat(self.size), [ours] * self.size, sizes, label)
         pending = self._start("all_gather", label, most * self.size, _padded(flat, most))
         spans = list(zip(itertools.count(0, most), sizes))
-        return pending.then(lambda t: torch.cat([t[at : at + size] for at, size in spans]))
+        return pending.then(lambda t: joined([t[at : at + size] for at, size in spans]))
 
     def all_to_all(
         self, flat: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int], label: str
@@ -164,7 +164,7 @@ class Group:
 
 def _padded(flat: Tensor, size: int) -> Tensor:
     missing = size - flat.numel()
-    return torch.cat([flat, flat.new_zeros(missing)]) if missing else flat
+    return joined([flat, flat.new_zeros(missing)]) if missing else flat
 
 
 def _bytes(flat: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ class ProcessLink(Link):
         own, count = collective.input, len(self.ranks)
         if collective.kind != "all_reduce" or own.nbytes * count > self.backend.one_round_bytes:
             return None
-        copies = torch.cat([own] * count)
+        copies = own.repeat(count)
         return Collective(
             "all_to_all", collective.label, torch.empty_like(copies), copies, ([], [])
         )

@@ -24,6 +24,7 @@ from hyper_dtensor.layout.mesh import Mesh, check_grid, default_names
 class _Ties:
     world: World
     device_mesh: DeviceMesh
+    device: torch.device | None = None  # kept, since a new thread's current device is the first
     root: Mesh | None = None
     groups: dict[tuple[int, ...], Group] = field(default_factory=dict)
 
@@ -87,6 +88,8 @@ def _new_mesh(world: World, device_mesh: DeviceMesh) -> Mesh:
     names = device_mesh.mesh_dim_names or default_names(len(shape))
     check_grid(shape, names)
     ranks, ties = groups.mesh_ranks(device_mesh), _Ties(world, device_mesh)
+    if (kind := device_mesh.device_type) in ("cuda", "npu") and getattr(torch, kind).is_available():
+        ties.device = _current_device(kind)
     return _LiveMesh(shape, names, ranks, tuple(coordinate), device_mesh.device_type, ties=ties)
 
 
@@ -109,7 +112,13 @@ def device_of(mesh: Mesh) -> torch.device:
     """Where this rank's shards live."""
     if mesh.device in ("cpu", "meta"):
         return torch.device(mesh.device)
-    return torch.device(mesh.device, torch.get_device_module(mesh.device).current_device())
+    if isinstance(mesh, _LiveMesh) and mesh.ties.device:
+        return mesh.ties.device
+    return _current_device(mesh.device)
+
+
+def _current_device(kind: str) -> torch.device:
+    return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def group_of(mesh: Mesh, axes: tuple[int, ...]) -> Group:

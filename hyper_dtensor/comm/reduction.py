@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -90,3 +90,8 @@ def fold(pieces: Tensor, count: int, op: str) -> Tensor:
     for piece in rest:
         combine(total, piece, out=total)
     return total
+
+
+def joined(pieces: Sequence[Tensor]) -> Tensor:
+    """`torch.cat` of flat tensors. With `out`, autocast leaves it alone."""
+    return torch.cat(list(pieces), out=pieces[0].new_empty(sum(map(len, pieces))))

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_dtensor._compat.groups import GrouplessMesh
 from hyper_dtensor.comm.backends import GLOO
 from hyper_dtensor.comm.failure import different_calls
-from hyper_dtensor.comm.reduction import fold
+from hyper_dtensor.comm.reduction import fold, joined
 from hyper_dtensor.comm.source import user_line
 from hyper_dtensor.comm.threads import Turns, Wait
 from hyper_dtensor.comm.world import Collective, Link, World
@@ -158,9 +158,9 @@ def _result(calls: list[Collective], index: int) -> torch.Tensor:
     if kind == "broadcast":
         return calls[argument].input
     if kind == "all_to_all":
-        return torch.cat([call.input.split(call.argument[0])[index] for call in calls])
-    inputs = torch.stack([call.input for call in calls])
+        return joined([call.input.split(call.argument[0])[index] for call in calls])
+    inputs = joined([call.input for call in calls])
     if kind == "all_gather":
-        return inputs.view(-1)
-    total = fold(inputs.flatten(), len(calls), argument)
+        return inputs
+    total = fold(inputs, len(calls), argument)
     return total if kind == "all_reduce" else total.chunk(len(calls))[index]

@@ -7,8 +7,9 @@ compared with how much one device's own result moves when its inputs move by a f
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -92,11 +93,12 @@ class Reference:
             tiny = torch.finfo(want.dtype).tiny
             wrong &= ~(error <= slack(want.dtype) * (sizes + sizes.median() + tiny))
         source = torch.Generator().manual_seed(0)
-        for _ in range(PROBES):
+        nudge: Callable[[Whole], Tensor] = functools.partial(_nudged, source=source)
+        for change in [_in_single_precision, *[nudge] * PROBES]:
             if not wrong.any():
                 return None
             with contextlib.suppress(RuntimeError):  # the inputs left the op's domain
-                other = self._run([_nudged(x, source) for x in self.inputs])[index]
+                other = self._run([change(x) for x in self.inputs])[index]
                 if other is not None and other.shape == want.shape:
                     moved = (widened(other) - widened(want)).abs()
                     excused = ~(error > _MARGIN * moved) & error.isfinite() | ~moved.isfinite()
@@ -140,6 +142,11 @@ def as_tensor(x: Any) -> Tensor | None:
 def _differ(a: Tensor, b: Tensor) -> Tensor:
     a, b = (widened(x) if is_inexact(x) else x for x in (a, b))
     return (a != b) & ((a == a) | (b == b))
+
+
+def _in_single_precision(x: Whole) -> Tensor:
+    """A kernel may round its partial results to half precision, where ours keep more."""
+    return widened(x.copy()) if is_inexact(x.value) else x.copy()
 
 
 def _nudged(x: Whole, source: torch.Generator) -> Tensor:

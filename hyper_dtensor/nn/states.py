@@ -207,6 +207,9 @@ class Loading:
                 )
 
         def like(part: str, name: Any = None, field: Any = None, *_: Any) -> Tensor | None:
+            if part == "param_groups":  # a learning rate that is a tensor stays on its device
+                option = optimizer.param_groups[name].get(field)
+                return option if isinstance(option, Tensor) else None
             return parameters[name] if part == "state" and field != "step" else None
 
         get = self._data(place, like)

@@ -82,7 +82,7 @@ def reading(facts: Signature | None, dims: Sequence[int], trailing: int) -> Sign
             masks = _translate(here, named, dims, [0] * x.ndim)
             out: Tensor = schema.run(named)
             for held in masks:  # adding -0.0 changes no value, not even -0.0
-                out.masked_fill_(~held.view(held.shape + (1,) * trailing), -0.0)
+                out.masked_fill_(~held.to(out.device).view(held.shape + (1,) * trailing), -0.0)
             return out
 
         return run if _shared(x, dims) else None

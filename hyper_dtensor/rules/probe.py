@@ -52,10 +52,7 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
             if any(map(schema.has_tag, ("dynamic_output_shape", "nondeterministic_seeded"))):
                 raise UnknownOutputs from None
         # Meta kernels can be missing, too strict, or raise another type than the real kernel.
-        try:
-            return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
-        except torch.OutOfMemoryError:
-            raise UnknownOutputs from None
+        return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
 
 
 def _needs_real_kernel(schema: Schema, specs: Sequence[Spec]) -> bool:
@@ -103,14 +100,15 @@ def real_orders(
         return []  # `blank_results` has run it at full size
     try:
         with _compat.no_dispatch_modes():
-            small = [_miniature(s, dims, device) for s, dims in zip(specs, free, strict=True)]
+            fill = int(schema.has_tag("pointwise"))  # a safe divisor, or else a safe index
+            small = [_miniature(s, d, device, fill) for s, d in zip(specs, free, strict=True)]
             found = flatten(_run(schema, symbolic.example(arguments), small))
     except Exception:  # a misuse, which the call itself will report
         return []
     return [memory_order(t.shape, t.stride()) if isinstance(t, Tensor) else None for t in found]
 
 
-def _miniature(spec: Spec, free: Collection[int], device: str, fill: int = 1) -> Tensor:
+def _miniature(spec: Spec, free: Collection[int], device: str, fill: int) -> Tensor:
     shape = [min(n, 2) if d in free else n for d, n in enumerate(symbolic.example(spec.shape))]
     strides, step = [0] * spec.ndim, 1
     for d in sorted(range(spec.ndim), key=lambda d: (spec.strides[d], spec.shape[d])):

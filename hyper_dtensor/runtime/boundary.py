@@ -11,7 +11,7 @@ from torch import Tensor
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias
+from hyper_dtensor.runtime.aliasing import alias, reshaping
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching.watch import Cause
@@ -83,6 +83,7 @@ def _adopt(local: Tensor, spec: Spec) -> Held:
 
 
 def _is_tracked(x: Tensor) -> bool:
+    reshaping.check_use(x)
     return x.requires_grad and torch.is_grad_enabled()
 
 

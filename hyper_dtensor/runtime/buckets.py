@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
@@ -25,6 +26,11 @@ LARGE_BYTES = 4 * 2**20  # a gradient of this size travels alone
 CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 
+def _aligned(nbytes: int) -> int:
+    """So that a gradient can be viewed as any dtype, and kernels can load it in vectors."""
+    return -(-nbytes // 16) * 16
+
+
 class Way:
     """How a gradient gets from `spec` to the layout `goal`, worked out once."""
 
@@ -36,12 +42,26 @@ class Way:
         if rest and rest[0].kind == "slice":
             self.cut, spec, rest = rest[0], rest[0].dst, rest[1:]
         self.queued, self.rest = spec, rest  # its layout in the bucket, and the steps from there
+        self.nbytes = _aligned(spec.largest_nbytes)
         is_staged = bool(rest) and rest[0].kind == "all_reduce"
         self.arena_key = exchange.fusion_key(rest[0]) if is_staged else None
         self.stays = is_staged and len(rest) == 1 and spec.order == goal.order
 
 
 way = functools.lru_cache(4096)(Way)
+
+
+class _Lane(NamedTuple):
+    """What the gradients in one bucket share. A collective waits only for its own stream."""
+
+    arena: Hashable
+    stream: Hashable
+
+
+def _stream(device: torch.device) -> Hashable:
+    if device.type in ("cpu", "meta"):
+        return device
+    return torch.accelerator.current_stream(device)
 
 
 class _Job(NamedTuple):
@@ -71,7 +91,7 @@ class _Bucket:
             if self.arena is None:
                 self.arena = shard.new_empty(self.capacity // shard.element_size())
             slot = self.arena.as_strided(spec.local_shape, spec.local_strides, self.used)
-            self.used += spec.local_numel
+            self.used += _aligned(spec.local_numel * shard.itemsize) // shard.itemsize
             return slot.copy_(shard)
 
     def reduce_as_one(self) -> Callable[[], list[Tensor]]:
@@ -92,8 +112,8 @@ class Reducer:
 
     def __init__(self) -> None:
         self.is_watched = bool(watch.observers())
-        self.filling: dict[Hashable, _Bucket] = {}
-        self.sent: dict[Hashable, int] = {}
+        self.filling: dict[_Lane, _Bucket] = {}
+        self.sent: dict[_Lane, int] = {}
         self.flying: list[tuple[_Bucket, Callable[[], list[Tensor]]]] = []
 
     def place(self, grad: Held, source: Held, way: Way) -> None:
@@ -114,11 +134,11 @@ class Reducer:
         if self.is_watched:
             watch.permit(CAUSE, [(origin.gradient(), way.steps)])
         shard = transfer.local_step(way.cut, source._local) if way.cut else source._local
-        nbytes = way.queued.largest_nbytes
+        nbytes = way.nbytes
         if nbytes >= LARGE_BYTES:
             bucket = _Bucket(nbytes)
         else:
-            bucket = self._with_room(way.arena_key and (way.arena_key, shard.device), nbytes)
+            bucket = self._with_room(_Lane(way.arena_key, _stream(shard.device)), nbytes)
         bucket.nbytes += nbytes
         return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
 
@@ -131,10 +151,10 @@ class Reducer:
         )
         bucket.jobs.append(job)
         bucket.holds_memory |= job.sum is not None or not way.stays
-        if way.queued.largest_nbytes >= LARGE_BYTES:
+        if way.nbytes >= LARGE_BYTES:
             self._launch(bucket)
 
-    def _with_room(self, key: Hashable, nbytes: int) -> _Bucket:
+    def _with_room(self, key: _Lane, nbytes: int) -> _Bucket:
         bucket, sent = self.filling.get(key), self.sent.get(key, 0)
         if bucket and bucket.nbytes + nbytes <= bucket.capacity:
             return bucket
@@ -142,7 +162,7 @@ class Reducer:
             sent = self.sent[key] = sent + bucket.nbytes
             self._launch(self.filling.pop(key))
         # Gradients that wait to be scattered are whole, so they stay a small part of all.
-        wanted = max(FIRST_BYTES, BUCKET_BYTES if key and sent else sent // 16)
+        wanted = max(FIRST_BYTES, BUCKET_BYTES if key.arena and sent else sent // 16)
         return self.filling.setdefault(key, _Bucket(max(min(wanted, BUCKET_BYTES), nbytes)))
 
     def _launch(self, bucket: _Bucket) -> None:

@@ -66,8 +66,11 @@ class ReplayStats(NamedTuple):
 def replay_stats() -> ReplayStats:
     """How ops have run so far. Subtract two readings to measure a step."""
     native.prepare()
-    hits = native.extension.hits() if native.extension else 0
-    return ReplayStats(native.extension is not None, hits, **_counts)
+    return ReplayStats(native.extension is not None, native.hits(), **_counts)
+
+
+def count_ops() -> int:
+    return native.hits() + _counts["misses"]
 
 
 def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:

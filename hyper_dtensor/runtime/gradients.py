@@ -38,7 +38,11 @@ def accumulating() -> Iterator[None]:
 def watch_leaf(x: Held) -> None:
     is_watched = _finish in _compat.accumulation_hooks(x).values()
     if x.requires_grad and x.is_leaf and not is_watched and not _compat.is_tracing():
+        earlier = list(_compat.accumulation_hooks(x))
         x.register_post_accumulate_grad_hook(_finish)
+        hooks = _compat.accumulation_hooks(x)
+        for key in earlier:  # the user's hooks come after ours, and see the final memory
+            hooks[key] = hooks.pop(key)
 
 
 def keep_plain(x: Tensor) -> None:
@@ -78,8 +82,17 @@ def _finish(leaf: Any) -> None:
 def set_grad(leaf: Held, grad: Tensor | None) -> None:
     """A gradient that the user sets keeps its memory and layout, if others may share it."""
     _compat.tensor_base.grad.__set__(leaf, grad)
-    if grad is not None and (not isinstance(grad, Held) or _compat.is_view(grad)):
-        vars(grad)[_PRESET] = True
+    if grad is not None:
+        keep_if_shared(grad, grad, leaf._spec)
+
+
+def keep_if_shared(x: Tensor, memory: Tensor, usual: Spec) -> None:
+    """Should `x` be a gradient, let it keep `memory`, which the user gave it."""
+    if isinstance(memory, Held) and not _compat.is_view(memory):
+        spec = memory._spec
+        if spec.partial or (spec.dims == usual.dims and memory._cell is None):
+            return
+    vars(x)[_PRESET] = True
 
 
 def _place(grad: Held, own: Spec) -> None:

@@ -27,9 +27,9 @@ from hyper_dtensor.runtime import (
     pickling,
     traceable,
 )
-from hyper_dtensor.runtime.aliasing import alias, cells, reshaping, totals
+from hyper_dtensor.runtime.aliasing import alias, capture, cells, reshaping, totals
 from hyper_dtensor.runtime.checkpointable import Checkpointable
-from hyper_dtensor.runtime.dispatch import dispatch
+from hyper_dtensor.runtime.dispatch import count_ops, dispatch
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
@@ -160,20 +160,21 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
     # Autograd
 
     def requires_grad_(self, requires_grad: bool = True) -> ShardedTensor:
-        reshaping.check_new_leaf(self, requires_grad)
         super().requires_grad_(requires_grad)
         gradients.watch_leaf(self)
         return self
 
     def _set_requires_grad(self, value: bool) -> None:
-        reshaping.check_new_leaf(self, value)
         _compat.tensor_base.requires_grad.__set__(self, value)
         gradients.watch_leaf(self)
 
     def _set_data(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
             raise TypeError(f"data must be a tensor, not {type(value).__name__}")
-        holder.rebind(self, self._as_data(value))
+        data = self._as_data(value)
+        if not self.requires_grad:
+            gradients.keep_if_shared(self, data, self._spec)
+        holder.rebind(self, data)
 
     requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)
     grad = property(
@@ -190,6 +191,7 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         """Also finishes a scalar's reduction, so that one rank alone may read it afterwards."""
+        reshaping.check_use(self)
         super().backward(*args, **kwargs)
         if self.numel() == 1 and self._spec.partial and not is_strict():
             cause = watch.Cause("backward", "the loss is reduced, so that any rank can read it")
@@ -269,3 +271,4 @@ Held.concrete = ShardedTensor
 _compat.allow_foreach(ShardedTensor)
 conversions.convert_in_place(ShardedTensor)
 traceable.keep_dynamo_out(ShardedTensor)
+capture.follow(torch.cuda.CUDAGraph, count_ops)

@@ -154,7 +154,8 @@ class Traceable(Held):
         if compiler.is_stand_in(self._shard):
             _check_edge(self)
             return ["_shard"], _outline(self._spec, getattr(self._local, _INPUT, False))
-        return ["_shard"], _outline(self._spec, bool(self._cell and self._cell.gate & ~COUNT))
+        is_tied = self._cell and self._cell.gate & ~COUNT and not cells.is_pending(self)
+        return ["_shard"], _outline(self._spec, bool(is_tied))
 
     @staticmethod
     def __tensor_unflatten__(

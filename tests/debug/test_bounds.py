@@ -17,6 +17,7 @@ from torch import nn
 import hyper_dtensor as hd
 from hyper_dtensor.layout import spec
 from hyper_dtensor.runtime import dispatch, native
+from hyper_dtensor.runtime.randomness import generators
 from hyper_dtensor.runtime.watching import watch
 from messages import placed
 
@@ -199,7 +200,9 @@ def scalars(mesh):
 
 
 def steps(mesh):
-    return growth(trainer(mesh), 200, 10_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generators, "_MAX_DRAWS", 100)  # so that the warm-up fills their record
+        return growth(trainer(mesh), 200, 10_000)
 
 
 @pytest.mark.slow

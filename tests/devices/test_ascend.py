@@ -45,6 +45,15 @@ def compare(program, mesh, *inputs, local=True):
         return assert_like_one_device(guarded, mesh, *inputs, atol=1e-4, rtol=1e-4)
 
 
+def test_indices_may_stay_on_the_cpu(ascend):
+    def program(x):
+        order, copy = torch.tensor([4, 0, 2]), x.clone()
+        copy[order] = 1.0
+        return x[order], x[torch.arange(5), torch.arange(5).to(x.device) % 3], copy
+
+    ascend(lambda mesh: compare(program, mesh, (values(5, 3), ("dp", "tp")), local=False) and None)
+
+
 def test_init_mesh_picks_npu_and_hccl(ascend):
     def body(_):
         mesh = hd.init_mesh(dp=-1, tp=2)

@@ -140,6 +140,58 @@ def test_a_warm_step_can_be_captured_as_a_graph(nccl):
     nccl(body)
 
 
+@gpu
+def test_a_captured_result_is_read_afresh_after_each_replay(cuda):
+    def body(mesh):
+        x, graph = hd.ones(4, 3, device_mesh=mesh, placements=("x", None)), torch.cuda.CUDAGraph()
+        x.sum(0)
+        with torch.cuda.graph(graph):
+            total = x.sum(0)
+        for value in (2, 3):
+            x.fill_(value)
+            graph.replay()
+            assert total.tolist() == [4 * value] * 3
+
+    cuda(body)
+
+
+def test_fully_sharded_training_with_a_scaler_resumes(device, tmp_path):
+    def body(mesh):
+        kind = mesh.device_type
+        layers = nn.Linear(16, 30), nn.RMSNorm(30), nn.BatchNorm1d(30), nn.Linear(30, 16)
+        plain, batch = nn.Sequential(*layers).to(kind), torch.randn(7, 16, device=kind)
+        sharded = hd.shard_module(copy.deepcopy(plain), mesh, hd.plans.fully_sharded("x"))
+        for model in (plain, sharded):
+            rate, scaler = torch.tensor(0.1, device=kind), torch.amp.GradScaler(kind)
+            optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9, fused=True)
+            for _ in range(3):
+                optimizer.zero_grad()
+                scaler.scale((model(batch) - batch).square().mean()).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        state = {"model": sharded, "optimizer": optimizer}
+        hd.save_checkpoint(tmp_path, state, wait=False)
+        hd.load_checkpoint(tmp_path, state)
+        assert optimizer.param_groups[0]["lr"].device == rate.device
+        assert_same_weights(plain, sharded)
+
+    device(body)
+
+
+def test_masked_attention_under_autocast_with_indices_on_the_cpu(device):
+    def program(x, mask):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return F.scaled_dot_product_attention(x, x, x, mask)[torch.tensor([1, 0])]
+
+    def body(mesh):
+        x = torch.randn(2, 2, 10, 64, device=mesh.device_type, requires_grad=True)
+        mask = torch.randn(2, 1, 10, 10, device=mesh.device_type)
+        inputs = (x, [hd.Shard(0)]), (mask, [hd.Shard(2)])
+        assert_like_one_device(program, mesh, *inputs, atol=5e-2, rtol=5e-2)
+
+    device(body)
+
+
 @pytest.mark.parametrize("option", ["foreach", "fused"])
 def test_optimizer_kernels(device, option):
     def body(mesh):

@@ -110,6 +110,29 @@ def test_values_and_gradients(name, shape, layout, has_bias):
     hd.simulate(body, x=2, y=2)
 
 
+@pytest.mark.parametrize(
+    "layout", [(None, None, "x", None), (None, None, None, "x"), ("x", None, None, None)]
+)
+def test_a_mask_that_moves_keeps_its_rows_aligned(layout, monkeypatch):
+    def program(x, mask):
+        padded = F.pad(mask, (0, 6))[..., :10].expand(2, 4, 10, 10)  # as torch prepares it
+        return aten._scaled_dot_product_efficient_attention(x, x, x, padded, True)[0]
+
+    def spy(named, inner=scores):
+        strides.extend(named["attn_bias"].stride()[:3])
+        return inner(named)
+
+    def body(mesh):
+        x = torch.randn(2, 4, 10, 8, requires_grad=True), (None, "x", None, None)
+        mask = torch.randn(2, 1, 10, 10), layout
+        assert_like_one_device(program, mesh, x, mask, atol=1e-5, rtol=1e-4)
+
+    strides = []
+    monkeypatch.setitem(globals(), "scores", spy)
+    hd.simulate(body, x=2)
+    assert strides and not any(stride % 8 for stride in strides)
+
+
 def test_inference_without_a_logsumexp():
     def body(mesh):
         x = (torch.randn(2, 4, 5, 8), ("x", "y", None, None))

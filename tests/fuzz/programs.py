@@ -163,7 +163,7 @@ class Writer:
         if has_conjugates and ("as_strided" in line or "resize_" in line):
             return  # see docs/limits.md
         code = compile(line.removeprefix("yield "), "<program>", "exec")
-        before, geometry = self.snapshot(), self.geometry_under_views()
+        before, geometry = self.snapshot(), self.geometry_under_views(line)
         try:
             exec(code, self.scope)
         except Exception as error:
@@ -182,13 +182,17 @@ class Writer:
         else:
             self.replay()
 
-    def geometry_under_views(self):
+    def geometry_under_views(self, line):
         """Of the tensors that autograd must not track once that changes: see docs/limits.md."""
         bases = [x._base for x in self.live.values()]
+        is_view_op = any(
+            f".{op}_(" in line for op in ("squeeze", "unsqueeze", "transpose", "as_strided")
+        )
         return {
             name: geometry_of(x)
             for name, x in self.live.items()
-            if not x.requires_grad and (x._base is not None or any(x is base for base in bases))
+            if any(x is base for base in bases)
+            or (x._base is not None and (x._use_count() > 1 or not is_view_op))
         }
 
     def tracks(self, names):

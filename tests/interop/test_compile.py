@@ -246,6 +246,15 @@ def test_aliases_stay_in_step_or_the_graph_is_refused():
     hd.simulate(body, tp=2)
 
 
+def test_an_asynchronous_copy_as_an_input_that_is_written(gloo):
+    def body(mesh):
+        run = compiled_on_shards(lambda t: t.mul_(2))
+        x = hd.distribute_tensor(torch.arange(4.0), mesh, ("tp",))
+        return [run(x.redistribute(mesh, (None,), async_op=True)).tolist() for _ in range(2)]
+
+    assert gloo(body, tp=4) == [[[0, 2, 4, 6]] * 2] * 4
+
+
 def test_dropout_needs_equal_generators():
     def body(mesh):
         assert_like_one_device(run, mesh, (weights(5, 4), ("tp", None)))

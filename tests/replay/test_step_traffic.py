@@ -192,7 +192,9 @@ def test_accumulation_takes_a_gradient_before_a_later_hook_changes_it():
     hd.simulate(body, dp=2)
 
 
-@pytest.mark.parametrize("kind", ["view of a buffer", "plain", "held", "view of the held"])
+@pytest.mark.parametrize(
+    "kind", ["view of a buffer", "plain", "held", "view of the held", "viewed buffer", "data"]
+)
 def test_a_gradient_that_the_user_holds_stays_the_gradient(kind):
     def run(model, x):
         weight, seen = model[0].weight, []
@@ -203,6 +205,12 @@ def test_a_gradient_that_the_user_holds_stays_the_gradient(kind):
         elif kind == "view of a buffer":
             held = weight.new_zeros(40)
             weight.grad = held[5:].view(7, 5)
+        elif kind == "viewed buffer":
+            weight.grad = weight.new_zeros(7, 5)
+            held = weight.grad.view(-1)
+        elif kind == "data":
+            held = weight.new_zeros(40)
+            weight.grad.data = held[5:].view(7, 5)
         for _ in range(2):
             held.zero_()
             with hd.accumulating():
@@ -218,3 +226,31 @@ def test_a_gradient_that_the_user_holds_stays_the_gradient(kind):
         torch.testing.assert_close(got, run(model, x))
 
     hd.simulate(body, dp=2, tp=2)
+
+
+def test_an_earlier_hook_sees_the_final_memory_and_gradients_are_aligned():
+    def body(mesh):
+        model, seen = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 3)), []
+        model[0].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad[0]))
+        hd.shard_module(model, mesh)
+        model(hd.ones(4, 2, device_mesh=mesh, placements=("dp", None))).sum().backward()
+        seen[0].fill_(7)
+        assert torch.view_as_complex(model[0].weight.grad)[0].item() == 7 + 7j
+
+    hd.simulate(body, dp=2)
+
+
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_collectives_ignore_autocast(ranks, size):
+    def body(mesh):
+        leaves = [
+            hd.ones(size, dtype=torch.float16, device_mesh=mesh, placements=("dp",))
+            for _ in range(2)
+        ]
+        x = hd.ones(4, size, dtype=torch.float16, device_mesh=mesh, placements=("dp", None))
+        with torch.autocast("cpu"):
+            assert x.sum(0).full_tensor().eq(4).all()
+            sum((x * leaf.requires_grad_()).float().sum() for leaf in leaves).backward()
+        assert leaves[1].grad.eq(4).all()
+
+    ranks(body, dp=4)

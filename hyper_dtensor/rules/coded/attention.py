@@ -11,7 +11,10 @@ import itertools
 import math
 from typing import Any
 
-from hyper_dtensor.layout.dim import Dim, Factor, axes_of, nested, product, whole
+import torch
+from torch import Tensor
+
+from hyper_dtensor.layout.dim import Dim, Factor, axes_of, nested, product, size_of, whole
 from hyper_dtensor.layout.reshape import regroup
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.rules import ring
@@ -24,6 +27,7 @@ from hyper_dtensor.rules.shards import moved, spec_of
 # The efficient kernel pads its logsumexp, and an overridden one may do anything with it.
 _RING_KERNELS = ("flash_attention_for_cpu", "flash_attention", "cudnn_attention")
 _KERNELS = (*_RING_KERNELS, "efficient_attention", "fused_attention_overrideable")
+_ALIGNMENT = 8  # elements
 _PREFIX, _BACKWARD = "_scaled_dot_product_", "_backward"
 
 
@@ -41,7 +45,8 @@ def attention(call: Call) -> Decision | None:
         (batch, heads), sequences = query.dims[:SEQUENCE], in_ring
     copies, key_heads = _key_heads(heads, query.shape[1], key.shape[1])
     stays = (batch, heads) == query.dims[:SEQUENCE] and not in_ring and not key.is_split(SEQUENCE)
-    if copies == 1 and stays:
+    realigns = _loses_alignment(call, batch, heads)
+    if copies == 1 and stays and not realigns:
         return None
     layouts = {"query": (batch, heads, sequences[0])}
     layouts["key"] = layouts["value"] = (batch, key_heads, sequences[1])
@@ -55,6 +60,8 @@ def attention(call: Call) -> Decision | None:
                 x = x.repeat_interleave(copies, 1)
             homes.append(spec_of(x))
             named[name] = moved(x, spec_of(x).placed([*dims, whole(x.shape[3])]))
+        if realigns:
+            named["attn_bias"] = _aligned(named["attn_bias"], batch, heads)
         if in_ring:
             results = (ring.backward if is_backward else ring.forward)(schema, named)
         else:
@@ -68,6 +75,30 @@ def attention(call: Call) -> Decision | None:
         return tuple(results)
 
     return Composite(run)
+
+
+def _loses_alignment(call: Call, batch: Dim, heads: Dim) -> bool:
+    """Whether a collective would drop the padding that the efficient kernel needs in mask rows."""
+    bias = call.get("attn_bias")
+    if "efficient" not in call.schema.packet or not bias or bias.ndim != 4:
+        return False
+    pairs = zip(bias.dims, (batch, heads, None, None), strict=True)
+    must_move = bias.partial or any(axes_of(dim) and dim != wanted for dim, wanted in pairs)
+    return bool(must_move and bias.shape[3] % _ALIGNMENT)
+
+
+def _aligned(bias: Tensor, batch: Dim, heads: Dim) -> Tensor:
+    small, length = bias, bias.shape[3]
+    for d in spec_of(bias).expanded_dims:
+        small = small.narrow(d, 0, 1)
+    wanted = (batch, heads, *map(whole, small.shape[2:]))
+    dims = (
+        dim if size_of(dim) == n else whole(n) for dim, n in zip(wanted, small.shape, strict=True)
+    )
+    padded = torch.constant_pad_nd(
+        moved(small, spec_of(small).placed(dims)), (0, -length % _ALIGNMENT)
+    )
+    return padded[..., :length].expand(bias.shape)
 
 
 def _spread(query: Spec, key: Spec) -> tuple[Dim, Dim]:

@@ -121,4 +121,4 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> N
         found_inf, flag, spec.placed(spec.dims, tuple((a, "max") for a in sorted(axes)))
     )
     found_inf.copy_(torch.maximum(found_inf, anywhere))
-    torch._foreach_mul_(gradients, inv_scale.reshape(()))
+    aten._foreach_mul_(gradients, inv_scale.reshape(()))

@@ -98,7 +98,7 @@ def index(call: Call) -> Decision | None:
     call.check()
     s = _Subscript(call)
     is_permuted = any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands)
-    if is_permuted and all(call.first.shape[d] > 1 for d in s.dims):  # the probe's indices are ones
+    if is_permuted and all(call.first.shape[d] for d in s.dims):  # the probe's indices are zeros
         call.correct_strides([range(operand.spec.ndim) for operand in call.operands])
     facts = Signature((s.source, *s.indices), (s.result,), s.sizes, s.summed("v"), frozenset({0}))
     return reading(facts, s.dims, s.trailing)

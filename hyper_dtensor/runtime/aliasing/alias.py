@@ -38,12 +38,16 @@ def _stamp(base: Cell) -> Stamp:
     return state_of(base).writes, _compat.version(base.root)
 
 
+def _is_fresh(found: Link, base: Cell) -> bool:
+    return found.seen == _stamp(base) and not state_of(base).is_blind
+
+
 def is_outdated(x: Held) -> bool:
     """Whether `settle` has work to do before the shard of `x` holds its values."""
     if x._cell is None or not x._cell.gate:
         return False
     *copies, base = lineage(x._cell)
-    return bool(state_of(base).pending) or any(c.state.link.seen != _stamp(base) for c in copies)
+    return bool(state_of(base).pending) or not all(_is_fresh(c.state.link, base) for c in copies)
 
 
 def link(cell: Cell, source: Held, flip: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -69,7 +73,7 @@ def settle(x: Tensor, op: str) -> None:
         _collect_loans(base, op)
     for cell in reversed(copies):
         found = cell.state.link
-        if found.seen != _stamp(base):
+        if not _is_fresh(found, base):
             cause = watch.Cause(op, "a view that is a copy is read again after its base changed")
             value = _carry(cause, found, found.source, found.source_spec, found.copy_spec)
             buffers.assign(found.copy, value)

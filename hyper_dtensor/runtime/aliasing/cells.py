@@ -46,7 +46,8 @@ class State:
     writes: int = 0
     is_watched: bool = False  # there are linked copies
     is_blind: bool = False  # others may write the root, and no version counter would tell
-    is_reshaped: bool = False  # autograd would mistake some views' elements: see reshaping.py
+    is_reshaped: bool = False  # autograd may mistake some views' elements: see reshaping.py
+    spared: tuple[int, ...] = ()  # but not yet, by a changed view's id and version
     parent: Cell | None = None
     link: Link | None = None
     loans: list[Loan] = field(default_factory=list)
@@ -63,9 +64,9 @@ def state_of(cell: Cell) -> State:
 
 def regate(cell: Cell) -> None:
     state = state_of(cell)
-    reads = bool(state.link or state.loans or state.sums or state.pending)
+    reads = bool(state.link or state.loans or state.sums or state.pending or state.is_reshaped)
     is_summed, is_pending = cell.total is not None, state.pending is not None
-    writes = reads or state.is_watched or state.is_reshaped
+    writes = reads or state.is_watched
     gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
     cell.gate = gate | cell.gate & COUNT
 
@@ -106,18 +107,6 @@ def wait_for(cell: Cell) -> None:
         set_pending(cell, None)
 
 
-def mark_reshaped(cell: Cell) -> None:
-    base = lineage(cell)[-1]
-    state_of(base).is_reshaped = True
-    regate(base)
-
-
-def is_reshaped(x: Tensor) -> bool:
-    if not isinstance(x, Held) or x._cell is None or not x._cell.gate & WRITE:
-        return False
-    return state_of(lineage(x._cell)[-1]).is_reshaped
-
-
 def count_writes(x: Held) -> Tensor:
     """A plain tensor whose version grows with every later write to `x` or an alias of it.
 
@@ -141,9 +130,14 @@ def writes_to(x: Held) -> int:
     return _compat.version(count_writes(x))
 
 
+def mark_blind(x: Held) -> None:
+    for cell in lineage(holder.cell_of(x)):
+        state_of(cell).is_blind = True
+
+
 def adopt(x: Held) -> None:
     """Record that the shard of `x` is memory that its maker still has."""
     if x._local.is_inference():
-        state_of(holder.cell_of(x)).is_blind = True
+        mark_blind(x)
     else:
         count_writes(x)

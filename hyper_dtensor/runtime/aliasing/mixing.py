@@ -25,11 +25,12 @@ def prepared(schema: Schema, named: dict[str, Any]) -> dict[str, Any]:
     op = watch.outer_op(schema.packet)
     found = list(schema.walk(named, Held))
     targets = [(item, x) for name, item, x in found if name in schema.written]
-    if targets:
-        operands = (x for _, _, x in schema.walk(named, Tensor))
-        reshaping.check_write((x for _, x in targets), operands)
+    operands = (x for _, _, x in schema.walk(named, Tensor))
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     tensors = []
     for name, item, x in found:
+        if is_tracked and not schema.is_view:
+            reshaping.check_use(x, name in schema.written)
         alias.settle(x, op)
         if name not in schema.written:
             others = [t for at, t in targets if None in (at, item) or at == item]

@@ -14,7 +14,7 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import dense_strides
 from hyper_dtensor.rules.schema import Schema, twin
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias, cells
+from hyper_dtensor.runtime.aliasing import alias, cells, reshaping
 from hyper_dtensor.runtime.aliasing.strided import as_strided, base_of, storage_bytes
 from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
@@ -33,7 +33,7 @@ def _view_in_place(schema: Schema, named: dict[str, Any]) -> Any:
     x, view = named["self"], twin(schema.packet.removesuffix("_"), schema)
     if view is None:
         raise ShardingError(f"{schema.name} is not supported on a sharded tensor")
-    holder.rebind(x, view(*named.values()))
+    reshaping.become(x, view(*named.values()))
     return x
 
 
@@ -49,7 +49,7 @@ def _resize(x: Tensor, size: Sequence[int], memory_format: torch.memory_format |
     needed = (int(x.storage_offset()) + math.prod(size)) * x.dtype.itemsize
     if math.prod(size) and needed > storage_bytes(base):
         _grow(base, -(-needed // base.dtype.itemsize))
-    holder.rebind(x, as_strided(x, size, strides, None))
+    reshaping.become(x, as_strided(x, size, strides, None))
     return x
 
 
@@ -84,7 +84,7 @@ def _set(x: Tensor, source: Any = None, *geometry: Any) -> Tensor:
         offset, size, stride = geometry
         start = source.storage_offset() + offset
         source = as_strided(source, size, stride or dense_strides(size), start)
-    holder.rebind(x, source)
+    reshaping.become(x, source)
     return x
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor.comm.reduction import joined
 from hyper_dtensor.layout.mesh import Coordinate
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import buffers
@@ -50,7 +51,7 @@ class Packing:
             flat = first.as_strided((sum(self.sizes),), (1,))
             return flat if may_share else flat.clone()
         cut = (_memory(x).split_with_sizes(side.sizes) for x, side in pairs)
-        return torch.cat([piece for pieces in zip(*cut, strict=True) for piece in pieces])
+        return joined([piece for pieces in zip(*cut, strict=True) for piece in pieces])
 
     def unpack(self, flat: Tensor) -> list[Tensor]:
         specs = [side.spec for side in self.sides]

@@ -38,6 +38,7 @@ class Piece:
         ]
         self.shape = [r.size if r.picks is None else len(r.picks) for r in self.runs]
         self.numel = math.prod(self.shape)
+        self._grids: dict[torch.device, tuple[Tensor, ...]] = {}
         self.is_strided = all(run.picks is None for run in self.runs)
 
     def _geometry(self, strides: Sequence[int]) -> tuple[list[int], int]:
@@ -50,10 +51,13 @@ class Piece:
         return local.as_strided(sizes, steps, local.storage_offset() + offset)
 
     def _grid(self, device: torch.device) -> tuple[Tensor, ...]:
-        lines = [
-            torch.arange(r.size, device=device) if r.picks is None else r.picks for r in self.runs
-        ]
-        return torch.meshgrid([line.to(device) for line in lines], indexing="ij")
+        if device not in self._grids:  # kept, since a copy from the host waits for the device
+            lines = [
+                torch.arange(r.size, device=device) if r.picks is None else r.picks
+                for r in self.runs
+            ]
+            self._grids[device] = torch.meshgrid([x.to(device) for x in lines], indexing="ij")
+        return self._grids[device]
 
     def read(self, local: Tensor) -> Tensor:
         window = self._window(local)

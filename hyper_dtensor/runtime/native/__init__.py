@@ -93,6 +93,10 @@ def lesson_of(runner: Runner | CompositeRunner) -> Callable[[Any], None] | None:
     return lesson and (lambda result: extension.teach(name, lesson, result, MAX_RECIPES))
 
 
+def hits() -> int:
+    return int(extension.hits()) if extension else 0
+
+
 def forget() -> None:
     if extension:
         extension.forget()
