@@ -6,22 +6,29 @@ So a run is deterministic, a debugger sees one rank, and a deadlock is noticed a
 from __future__ import annotations
 
 import bdb
+import contextlib
 import contextvars
 import ctypes
+import functools
 import random
 import sys
 import threading
+import time
+import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 
 from hyper_dtensor._compat.groups import pin_fake_cuda
 from hyper_dtensor.comm.failure import MissingRankError, missing_ranks
+from hyper_dtensor.comm.source import user_line
 from hyper_dtensor.comm.world import World
 
+STALL_SECONDS = 20.0
 _WARNING_STATE = ("filters", "showwarning", "_showwarnmsg_impl")
 
 
@@ -51,6 +58,30 @@ def _save_globals(device: str) -> Callable[[], None]:
         vars(warnings).update(handlers)
 
     return restore
+
+
+@contextlib.contextmanager
+def _unlocked_properties() -> Iterator[None]:
+    """Up to Python 3.11, all instances share a lock, which a rank would hold while it waits."""
+    locked = functools.cached_property.__get__
+
+    def get(self: Any, instance: Any, owner: Any = None) -> Any:
+        known = getattr(instance, "__dict__", None)
+        if type(known) is not dict or self.attrname is None:
+            return locked(self, instance, owner)
+        if self.attrname not in known:
+            known[self.attrname] = self.func(instance)
+        return known[self.attrname]
+
+    functools.cached_property.__get__ = get  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        functools.cached_property.__get__ = locked  # type: ignore[method-assign]
+
+
+def _debugs(frame: FrameType) -> bool:
+    return any(each.f_globals is vars(bdb) for each, _ in traceback.walk_stack(frame))
 
 
 @dataclass
@@ -96,11 +127,11 @@ class Turns:
             for rank in self._ranks
         ]
         try:
-            for thread in threads:
-                thread.start()
-            self._hand_to(self._ranks[0])
-            while not self._finished.wait(0.1):  # a signal may go to any thread, so look up
-                pass
+            with _unlocked_properties():
+                for thread in threads:
+                    thread.start()
+                self._hand_to(self._ranks[0])
+                self._watch(threads)
         except BaseException:  # Ctrl-C, which Python raises only in the main thread
             self._stopping = True
             if running := World.simulated:
@@ -114,6 +145,23 @@ class Turns:
         for thread in threads:
             thread.join()
         return [rank.result for rank in self._ranks]
+
+    def _watch(self, threads: Sequence[threading.Thread]) -> None:
+        """A rank that waits for a lock can't pass its turn on, so at least say where it stands."""
+        since, place, is_told = time.monotonic(), None, False
+        while not self._finished.wait(0.1):  # a signal may go to any thread, so look up
+            running, spent = World.simulated, time.process_time()
+            frame = running and sys._current_frames().get(threads[running.rank].ident or 0)
+            if not running or not frame:
+                continue
+            if not place or place[:2] != (id(frame), frame.f_lasti) or spent > place[2] + 1:
+                since, place = time.monotonic(), (id(frame), frame.f_lasti, spent)
+            elif time.monotonic() - since > STALL_SECONDS and not is_told and not _debugs(frame):
+                is_told = True
+                sys.stderr.write(
+                    f"Simulated rank {running.rank} stands still at {user_line(frame)}. If it "
+                    "needs a lock that another rank holds, it waits forever: use real processes.\n"
+                )
 
     def wait(self, index: int, wait: Wait) -> None:
         """Let the other ranks run until none is missing."""

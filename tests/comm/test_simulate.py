@@ -1,3 +1,4 @@
+import functools
 import random
 import re
 import signal
@@ -11,7 +12,7 @@ from expecttest import assert_expected_inline
 
 import hyper_dtensor as hd
 from harness import started
-from hyper_dtensor.comm import group_of, mesh_of, this_rank
+from hyper_dtensor.comm import group_of, meet, mesh_of, this_rank, threads
 
 
 def reduce(mesh, axis, count=1):
@@ -161,3 +162,27 @@ hd.simulate(main, x=4)
     assert re.search(r"tensor\(\[1\d\]\)", stdout)
     assert stdout.count("went on") == 1
     assert "BdbQuit" in stderr
+
+
+def test_a_rank_may_wait_inside_a_cached_property():
+    class Sum:
+        def __init__(self, mesh):
+            self.mesh = mesh
+
+        @functools.cached_property
+        def value(self):
+            return meet(mesh_of(self.mesh), "test", 1)
+
+    assert hd.simulate(lambda mesh: Sum(mesh).value, x=2) == [[1, 1]] * 2
+
+
+def test_a_rank_that_is_blocked_on_a_lock_is_named(monkeypatch, capsys):
+    def body(mesh):
+        is_mine = lock.acquire(timeout=1)
+        meet(mesh_of(mesh), "test", None)
+        return is_mine
+
+    lock = threading.Lock()
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.2)
+    assert hd.simulate(body, x=2) == [True, False]
+    assert f"Simulated rank 1 stands still at {__file__}" in capsys.readouterr().err
