@@ -20,6 +20,7 @@
 - ops: roll
   rule: "{dims:_} -> {dims:_}"
   linear: self
+  probe: kernel
   example: f32[4, 3, 2], [2], [1]
 
 - ops: rot90

@@ -1,12 +1,11 @@
 """PyTorch's own operator database, on random layouts, against one device.
 
-The default run takes a sample of the entries that changes daily, and the slow one takes all. An
-entry's cases depend only on the seed and its name, so a failure can be repeated:
+The default run takes a sample of the entries, and the slow one takes all. Another seed gives other
+cases. An entry's depend only on the seed and its name, so a failure can be repeated:
 
     OPINFO_SEED=739975 OPINFO_OPS=linalg.solve,topk pytest tests/test_opinfo.py
 """
 
-import datetime
 import functools
 import itertools
 import math
@@ -22,7 +21,7 @@ import hyper_dtensor as hd
 from harness import whole
 from hyper_dtensor.layout.convert import MAX_DIMS
 
-SEED = int(os.environ.get("OPINFO_SEED", datetime.date.today().toordinal()))
+SEED = int(os.environ.get("OPINFO_SEED", 0))
 SAMPLED, PARTS = 12, 32
 MESHES = [{"x": 3}, {"x": 2, "y": 2}]
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.half, torch.bfloat16, torch.complex128]

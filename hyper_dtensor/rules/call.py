@@ -38,6 +38,7 @@ class Call:
     def __init__(self, schema: Schema, mesh: Mesh, arguments: Mapping[str, Any]) -> None:
         self.schema, self.mesh, self.arguments = schema, mesh, arguments
         self.operands = [Operand(*found) for found in schema.walk(arguments, Spec)]
+        self.has_real_strides = False  # a shard's kernel sees other strides, and knows no better
 
     def __getitem__(self, name: str) -> Any:
         value = self.arguments[name]
@@ -112,7 +113,7 @@ class Call:
         `free` has each operand's dims that can shrink without making the call invalid.
         """
         orders = probe.real_orders(self.schema, self.arguments, self.mesh.device, free)
-        outputs = list(self.outputs)
+        outputs, self.has_real_strides = list(self.outputs), bool(orders)
         for i, (output, order) in enumerate(zip(outputs, orders, strict=False)):
             if output and order and len(order) == output.spec.ndim:
                 spec, strides = output.spec, dense_strides(output.spec.shape, order)

@@ -145,7 +145,7 @@ ROWS: list[tuple[tuple[str, ...], str, dict]] = [
     (('cat',), '{dim:_} -> {dim:_}', {'linear': ('tensors',)}),
     (('stack',), '* -> {dim:_}', {'linear': ('tensors',)}),
     (('flip',), '{dims:_} -> {dims:_}', {'linear': ('self',)}),
-    (('roll',), '{dims:_} -> {dims:_}', {'linear': ('self',)}),
+    (('roll',), '{dims:_} -> {dims:_}', {'linear': ('self',), 'probe': 'kernel'}),
     (('tril', 'triu'), '* _ _ -> * _ _', {'linear': ('self',)}),
     (('diag_embed',), '* _ -> {dim1:_ dim2:_}', {'linear': ('self',)}),
     (('slice_backward',), '{dim:_} -> {dim:_}', {'linear': ('grad_output',), 'size': {'input_sizes': 'out'}}),

@@ -27,6 +27,7 @@ class CompositeRunner:
         self.call, self.schema, self.rule = call, call.schema, rule
         self.is_implicit = rule.verbatim and _compat.implicit_kernel(call.schema.op) is not None
         self.is_cast = dispatching.has_autocast_kernel(call.schema.op, call.mesh.device)
+        self.is_complex = any(operand.spec.dtype.is_complex for operand in call.operands)
         self.outputs: Sequence[Output | None] | None = None
         if not rule.verbatim:
             with contextlib.suppress(UnknownOutputs):
@@ -42,7 +43,9 @@ class CompositeRunner:
         if not self.rule.verbatim:
             tensors = [holder.held_on(mesh, x) for x in tensors]
             given, keywords = schema.unbind(schema.replace(named, Tensor, tensors))
-        with watch.on_behalf_of(schema.packet):
+        # Kernels that it calls on complex shards conjugate lazily.
+        conjugates = _compat.lazy_conjugates if self.is_complex else contextlib.nullcontext
+        with watch.on_behalf_of(schema.packet), conjugates():
             result = self.rule.function(*given, **keywords)
             if result is NotImplemented:
                 for x in tensors:

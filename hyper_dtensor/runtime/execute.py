@@ -197,7 +197,7 @@ class Runner:
             _is_whole(planned)
             and all(map(_is_whole, plan.inputs))
             and not plan.kernel
-            and not _matches(leaf, planned)
+            and not _matches(leaf, planned, self.plan.call.has_real_strides)
         ):
             self.is_regular = False  # the real kernel knows better than the meta kernel
             return holder.held_on(plan.call.mesh, leaf)
@@ -229,9 +229,9 @@ def _is_whole(spec: Spec) -> bool:
     return not spec.sharded_axes and not spec.partial
 
 
-def _matches(leaf: Tensor, spec: Spec) -> bool:
+def _matches(leaf: Tensor, spec: Spec, in_any_order: bool) -> bool:
     same_type = (leaf.shape, leaf.dtype) == (spec.shape, spec.dtype)
-    return same_type and same_strides(spec.shape, leaf.stride(), spec.strides)
+    return same_type and (in_any_order or same_strides(spec.shape, leaf.stride(), spec.strides))
 
 
 def linked_copy(

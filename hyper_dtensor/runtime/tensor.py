@@ -155,7 +155,7 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
         return moves.moved(self, spec, watch.Cause(op, f"{op} works across the shards"))
 
     def _assembled(self, shard: Tensor, spec: Spec) -> Held:
-        return holder.new(buffers.packed(shard, spec), spec.dense())
+        return holder.new(buffers.packed(shard.resolve_conj().resolve_neg(), spec), spec.dense())
 
     # Autograd
 

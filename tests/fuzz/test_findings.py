@@ -117,3 +117,27 @@ def test_an_out_that_is_the_input_but_for_an_idle_stride_is_written():
         assert x.tolist() == [[-1] * 4]
 
     hd.simulate(body, a=3)
+
+
+@like_one_device(a=3)
+def test_the_stride_of_a_dim_of_one_orders_a_result():
+    yield put(numbers(2, 4, 5), [Shard(2)]).as_strided([3, 4, 1], [2, 0, 3], 1).tanh()
+
+
+@like_one_device(a=3, b=2)
+def test_roll_keeps_channels_last():
+    yield put(numbers(3, 2, 3, 5), [Shard(0), Shard(1)]).permute(0, 3, 1, 2).roll(2, 3)
+
+
+@like_one_device(a=2)
+def test_a_loss_per_pixel_is_contiguous_whatever_its_targets():
+    targets = put(numbers(2, 2, 2, dtype=torch.int64).abs().permute(2, 1, 0), [Shard(0)])
+    yield torch.nn.functional.nll_loss(numbers(2, 4, 2, 2), targets, reduction="none")
+
+
+@pytest.mark.parametrize(
+    "op", [torch.linalg.pinv, lambda x: torch.cholesky_inverse(x + 9 * torch.eye(3))]
+)
+@like_one_device(a=2)
+def test_kernels_conjugate_the_matrices_of_a_split_batch(op):
+    yield op(put(numbers(2, 3, 3, dtype=torch.complex128), [Shard(0)]))

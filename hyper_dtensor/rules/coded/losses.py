@@ -73,6 +73,9 @@ def nll_loss(call: Call) -> Decision | None:
         return Composite(functools.partial(_nll_mean, call.schema))
     if call["reduction"] == SUM:
         return _by_class(signature(call, "n c *, n *, c -> (), ()", sum="n c *"))
+    if list(call["target"].order) != sorted(call["target"].order):
+        free = {"self": [0, *range(2, call["self"].ndim)], "target": range(call["target"].ndim)}
+        call.correct_strides([free.get(operand.name, []) for operand in call.operands])
     # Without a reduction, the total weight is zero: the same on every rank, and also their sum.
     return _by_class(signature(call, "n c *, n *, c -> n *, ()", sum="c", same="n *"))
 
