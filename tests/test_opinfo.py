@@ -164,7 +164,8 @@ def cases(op, rng):
         if op.inplace_variant:
             yield "in place", op.inplace_variant, (args, kwargs)
         # For any tensor subclass, torch's `matrix_rank` returns its result and ignores `out`.
-        if op.supports_out and op.name != "linalg.matrix_rank":
+        # Its batch norm fills `out` with wrong values if the input is not contiguous.
+        if op.supports_out and op.name != "linalg.matrix_rank" and "batch_norm" not in op.name:
             yield "out=", functools.partial(with_out, op), (args, kwargs)
     if op.error_inputs_func:
         misuses = [error.sample_input for error in op.error_inputs("cpu")]

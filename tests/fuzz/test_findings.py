@@ -141,3 +141,11 @@ def test_a_loss_per_pixel_is_contiguous_whatever_its_targets():
 @like_one_device(a=2)
 def test_kernels_conjugate_the_matrices_of_a_split_batch(op):
     yield op(put(numbers(2, 3, 3, dtype=torch.complex128), [Shard(0)]))
+
+
+@like_one_device(a=2, b=2)
+def test_a_negative_dilation_is_refused_also_over_a_split_image():
+    image = put(numbers(1, 1, 4, 2), [Shard(1), Shard(0)])
+    with pytest.raises(RuntimeError, match="dilation"):
+        torch.nn.functional.conv2d(image, numbers(1, 1, 2, 5), dilation=-1)
+    yield image

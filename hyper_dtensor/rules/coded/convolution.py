@@ -21,6 +21,8 @@ _MAX_PROBED = 1 << 25  # elements of a sample, of which a plan convolves two to 
 def convolution(call: Call) -> Decision | None:
     is_forward = call.schema.packet == "convolution"
     call.check()
+    if min(*call["stride"], *call["dilation"]) < 1 or min(call["padding"]) < 0:
+        return signature(call, "each ... -> each ...")  # for one device's error, on every rank
     is_permuted = any(list(o.spec.order) != sorted(o.spec.order) for o in call.operands)
     if is_forward and is_permuted and math.prod(call["input"].shape[1:]) <= _MAX_PROBED:
         call.correct_strides([[0] if o.name == "input" else [] for o in call.operands])
