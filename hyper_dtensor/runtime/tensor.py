@@ -174,7 +174,7 @@ class ShardedTensor(traceable.Traceable, Checkpointable, reshaping.Reshaping):
         data = self._as_data(value)
         if not self.requires_grad:
             gradients.keep_if_shared(self, data, self._spec)
-        holder.rebind(self, data)
+        reshaping.become(self, data)
 
     requires_grad = property(_compat.tensor_base.requires_grad.__get__, _set_requires_grad)
     grad = property(

@@ -117,6 +117,10 @@ def stale_views(x):
     column = (base := x * 1)[:, 0]
     torch.ops.aten.t_(base)
     yield column[1:]
+    column = (base := x * 1)[:, 0]
+    base.data = base.data.t()
+    base.mul_(2)
+    yield column
     square = (x * 1).view(3, 3)
     with torch.no_grad():
         square.t_()
