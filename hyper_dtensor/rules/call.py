@@ -94,6 +94,8 @@ class Call:
         result = probe.blank_results(self.schema, self.arguments, self.mesh.device)
         if self._has_doubtful_dtypes:
             probe.check_dtypes(self.schema, self.arguments, self.mesh.device)
+        if self._is_of_nothing:
+            probe.check_empty(self.schema, self.arguments, self.mesh.device, result)
         nested = unflatten(result, map(self._describe, flatten(result)))
         return list(nested) if len(self.schema.returned) > 1 else [nested]
 
@@ -132,6 +134,11 @@ class Call:
         if self.is_replicated or (len(dtypes) == 1 and self.first.dtype.is_floating_point):
             return False
         return schema.is_harmless and not schema.is_view and not schema.has_tag("pointwise")
+
+    @property
+    def _is_of_nothing(self) -> bool:
+        is_empty = len(self.operands) == 1 and 0 in self.first.shape and not self.is_replicated
+        return is_empty and self.schema.is_harmless and not self.schema.is_view
 
     def _describe(self, leaf: Any) -> Output | None:
         if not isinstance(leaf, Tensor):

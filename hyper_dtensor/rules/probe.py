@@ -91,6 +91,21 @@ def check_dtypes(schema: Schema, arguments: Mapping[str, Any], device: str) -> N
                 raise
 
 
+def check_empty(schema: Schema, arguments: Mapping[str, Any], device: str, result: Any) -> None:
+    """Raise if the real kernel refuses its one operand, which is empty, as `max` does.
+
+    The meta kernel gave `result`, and no rank would get as far as the real one.
+    """
+    ((_, _, spec),) = schema.walk(arguments, Spec)
+    tensors = [t for t in flatten(result) if isinstance(t, Tensor)]
+    if symbolic.fake_mode_for([spec.shape, *arguments.values()]):
+        return
+    if sum(t.numel() for t in tensors) <= _AFFORDABLE:
+        with _compat.no_dispatch_modes():
+            blank = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
+            _run(schema, arguments, [blank])
+
+
 def real_orders(
     schema: Schema, arguments: Mapping[str, Any], device: str, free: Sequence[Collection[int]]
 ) -> list[tuple[int, ...] | None]:

@@ -149,3 +149,15 @@ def test_a_negative_dilation_is_refused_also_over_a_split_image():
     with pytest.raises(RuntimeError, match="dilation"):
         torch.nn.functional.conv2d(image, numbers(1, 1, 2, 5), dilation=-1)
     yield image
+
+
+@pytest.mark.parametrize(
+    "name", ["max", "min", "amax", "argmax", "median", "mode", "cummax", "sum"]
+)
+@like_one_device(a=3, b=2)
+def test_a_reduction_of_nothing_is_refused_where_one_device_refuses_it(name):
+    x = put(numbers(2, 0, 1), [Shard(0, split="ceil"), Shard(1)])
+    try:
+        yield getattr(x, name)(1)
+    except IndexError:
+        yield "refused"
