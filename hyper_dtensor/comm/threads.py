@@ -18,7 +18,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
@@ -80,8 +79,14 @@ def _unlocked_properties() -> Iterator[None]:
         functools.cached_property.__get__ = locked  # type: ignore[method-assign]
 
 
-def _debugs(frame: FrameType) -> bool:
-    return any(each.f_globals is vars(bdb) for each, _ in traceback.walk_stack(frame))
+def _say_where(rank: int, thread: threading.Thread) -> None:
+    """Only for a thread that stands still: holding its frame would keep its tensors alive."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame and not any(each.f_globals is vars(bdb) for each, _ in traceback.walk_stack(frame)):
+        sys.stderr.write(
+            f"Simulated rank {rank} stands still at {user_line(frame)}. If it needs a lock that "
+            "another rank holds, it waits forever: use real processes.\n"
+        )
 
 
 @dataclass
@@ -148,20 +153,14 @@ class Turns:
 
     def _watch(self, threads: Sequence[threading.Thread]) -> None:
         """A rank that waits for a lock can't pass its turn on, so at least say where it stands."""
-        since, place, is_told = time.monotonic(), None, False
+        since, spent, is_told = time.monotonic(), time.process_time(), False
         while not self._finished.wait(0.1):  # a signal may go to any thread, so look up
-            running, spent = World.simulated, time.process_time()
-            frame = running and sys._current_frames().get(threads[running.rank].ident or 0)
-            if not running or not frame:
-                continue
-            if not place or place[:2] != (id(frame), frame.f_lasti) or spent > place[2] + 1:
-                since, place = time.monotonic(), (id(frame), frame.f_lasti, spent)
-            elif time.monotonic() - since > STALL_SECONDS and not is_told and not _debugs(frame):
-                is_told = True
-                sys.stderr.write(
-                    f"Simulated rank {running.rank} stands still at {user_line(frame)}. If it "
-                    "needs a lock that another rank holds, it waits forever: use real processes.\n"
-                )
+            if time.monotonic() - since > STALL_SECONDS:
+                is_idle = time.process_time() - spent < STALL_SECONDS / 20
+                if is_idle and not is_told and (running := World.simulated):
+                    is_told = True
+                    _say_where(running.rank, threads[running.rank])
+                since, spent = time.monotonic(), time.process_time()
 
     def wait(self, index: int, wait: Wait) -> None:
         """Let the other ranks run until none is missing."""

@@ -178,11 +178,11 @@ def test_a_rank_may_wait_inside_a_cached_property():
 
 def test_a_rank_that_is_blocked_on_a_lock_is_named(monkeypatch, capsys):
     def body(mesh):
-        is_mine = lock.acquire(timeout=1)
+        is_mine = lock.acquire(timeout=2)
         meet(mesh_of(mesh), "test", None)
         return is_mine
 
     lock = threading.Lock()
-    monkeypatch.setattr(threads, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.4)
     assert hd.simulate(body, x=2) == [True, False]
     assert f"Simulated rank 1 stands still at {__file__}" in capsys.readouterr().err
