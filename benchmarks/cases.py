@@ -38,6 +38,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case("data parallel", {"dp": 4}),
+    Case("data parallel, large model", {"dp": 4}, large=True),
     Case("fully sharded", {"dp": 4}, fully_sharded=True),
     Case("tensor parallel", {"tp": 4}),
     Case("2-D", {"dp": 2, "tp": 2}, fully_sharded=True),

@@ -27,7 +27,7 @@ STEP_TITLES = {
     "traffic": "Sent by all ranks, MB",
     "collectives": "Collectives",
 }
-PEERS = {"data parallel": "DDP", "fully sharded": "FSDP2"}
+PEERS = {"data parallel": "DDP", "data parallel, large model": "DDP", "fully sharded": "FSDP2"}
 REGION = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 MARGIN = 1.02  # a smaller difference is a tie
 

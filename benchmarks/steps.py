@@ -92,6 +92,7 @@ def times(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]
 def overlaps(device: str, tiny: bool) -> dict[str, meters.Table]:
     """Median milliseconds for a gather that is awaited at once, or at its first use."""
     mesh, size = hd.init_mesh(device=device, dp=RANKS), 8 if tiny else 1024
+    torch.manual_seed(0)
     x = hd.randn(size, size, device_mesh=mesh, placements=("dp", None))
     other = torch.randn(size // 2, size // 2, device=x.device)
 
