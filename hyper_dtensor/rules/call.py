@@ -38,7 +38,8 @@ class Call:
     def __init__(self, schema: Schema, mesh: Mesh, arguments: Mapping[str, Any]) -> None:
         self.schema, self.mesh, self.arguments = schema, mesh, arguments
         self.operands = [Operand(*found) for found in schema.walk(arguments, Spec)]
-        self.has_real_strides = False  # a shard's kernel sees other strides, and knows no better
+        # If so, a shard's kernel, which may see other strides, knows no better.
+        self.has_real_strides = probe.runs_real_kernel(schema, [o.spec for o in self.operands])
 
     def __getitem__(self, name: str) -> Any:
         value = self.arguments[name]
@@ -114,6 +115,8 @@ class Call:
 
         `free` has each operand's dims that can shrink without making the call invalid.
         """
+        if self.has_real_strides:
+            return
         orders = probe.real_orders(self.schema, self.arguments, self.mesh.device, free)
         outputs, self.has_real_strides = list(self.outputs), bool(orders)
         for i, (output, order) in enumerate(zip(outputs, orders, strict=False)):

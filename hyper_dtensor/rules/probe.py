@@ -41,9 +41,9 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         if mode := symbolic.fake_mode_for(sizes):
             with mode:
                 return _run(schema, arguments, blanks(device))
-        if _needs_real_kernel(schema, specs):
+        if runs_real_kernel(schema, specs):
             with contextlib.suppress(Exception):  # a misuse, which is reported below
-                return _run(schema, arguments, [blank.fill_(1) for blank in blanks(device)])
+                return _run(schema, arguments, [t.fill_(_safe(schema)) for t in blanks(device)])
         try:
             with _compat.fake_mode() if is_fake else contextlib.nullcontext():
                 found = _run(schema, arguments, blanks(device if is_fake else "meta"))
@@ -55,8 +55,18 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
 
 
-def _needs_real_kernel(schema: Schema, specs: Sequence[Spec]) -> bool:
-    return schema.has_tag("pointwise") and any(map(_has_tied_strides, specs))
+def runs_real_kernel(schema: Schema, specs: Sequence[Spec]) -> bool:
+    """Whether `blank_results` asks the real kernel, at full size."""
+    if schema.is_view or not schema.is_harmless or schema.has_tag("dynamic_output_shape"):
+        return False
+    if symbolic.fake_mode_for([s.shape for s in specs]) or not any(map(_has_tied_strides, specs)):
+        return False
+    return all(spec.numel <= _AFFORDABLE for spec in specs)
+
+
+def _safe(schema: Schema) -> int:
+    """A safe divisor, or else a safe index."""
+    return int(schema.has_tag("pointwise"))
 
 
 def _has_tied_strides(spec: Spec) -> bool:
@@ -64,7 +74,7 @@ def _has_tied_strides(spec: Spec) -> bool:
     telling = [
         step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1 and step
     ]
-    return len(set(telling)) < len(telling) and spec.numel <= _AFFORDABLE
+    return len(set(telling)) < len(telling)
 
 
 def check_dtypes(schema: Schema, arguments: Mapping[str, Any], device: str) -> None:
@@ -111,11 +121,9 @@ def real_orders(
 ) -> list[tuple[int, ...] | None]:
     """The memory order of each output of the real kernel, run with the `free` dims cut to two."""
     specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
-    if not symbolic.fake_mode_for([s.shape for s in specs]) and _needs_real_kernel(schema, specs):
-        return []  # `blank_results` has run it at full size
     try:
         with _compat.no_dispatch_modes():
-            fill = int(schema.has_tag("pointwise"))  # a safe divisor, or else a safe index
+            fill = _safe(schema)
             small = [_miniature(s, d, device, fill) for s, d in zip(specs, free, strict=True)]
             found = flatten(_run(schema, symbolic.example(arguments), small))
     except Exception:  # a misuse, which the call itself will report

@@ -161,3 +161,12 @@ def test_a_reduction_of_nothing_is_refused_where_one_device_refuses_it(name):
         yield getattr(x, name)(1)
     except IndexError:
         yield "refused"
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Partial(), Replicate()])
+@like_one_device(a=2)
+def test_results_from_overlapping_windows_have_one_devices_strides(placement):
+    x = put(numbers(8, 4), [placement])
+    for windows in (x.unfold(1, 3, 1), x.unfold(0, 2, 1).unfold(1, 3, 1)):
+        yield windows.tanh(), windows.clone(), windows.sort(1)[0], windows.roll(1, 1)
+        yield windows.index_fill(1, torch.tensor([0]), 1.0)
