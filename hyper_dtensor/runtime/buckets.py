@@ -2,53 +2,39 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.plan.route import Step, communicate, route
-from hyper_dtensor.runtime import buffers, holder
+from hyper_dtensor.runtime import buffers, holder, native, ways
 from hyper_dtensor.runtime.aliasing import alias, cells
 from hyper_dtensor.runtime.holder import Cell, Held
 from hyper_dtensor.runtime.moving import exchange, transfer
 from hyper_dtensor.runtime.watching import origin, watch
+from hyper_dtensor.runtime.ways import Way
 
-FIRST_BYTES = 2 * 2**20  # so that the first bucket leaves early
+FIRST_BYTES = 2 * 2**20  # what a bucket holds until more turns out to be needed
 BUCKET_BYTES = 25 * 2**20
 LARGE_BYTES = 4 * 2**20  # a gradient of this size travels alone
 CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 
-def _aligned(nbytes: int) -> int:
-    """So that a gradient can be viewed as any dtype, and kernels can load it in vectors."""
-    return -(-nbytes // 16) * 16
+class _Terms(NamedTuple):
+    """On which native code may fill the rest of a bucket: see native/intake.h."""
 
-
-class Way:
-    """How a gradient gets from `spec` to the layout `goal`, worked out once."""
-
-    def __init__(self, spec: Spec, goal: Spec) -> None:
-        self.goal = goal
-        self.steps = rest = route(spec, goal)
-        self.communicates = communicate(rest)
-        self.cut: Step | None = None  # a slice, which is taken at once
-        if rest and rest[0].kind == "slice":
-            self.cut, spec, rest = rest[0], rest[0].dst, rest[1:]
-        self.queued, self.rest = spec, rest  # its layout in the bucket, and the steps from there
-        self.nbytes = _aligned(spec.largest_nbytes)
-        is_staged = bool(rest) and rest[0].kind == "all_reduce"
-        self.arena_key = exchange.fusion_key(rest[0]) if is_staged else None
-        self.stays = is_staged and len(rest) == 1 and spec.order == goal.order
-
-
-way = functools.lru_cache(4096)(Way)
+    arena: Tensor
+    used: int
+    room: int  # in bytes
+    limit: int  # which a gradient's bytes stay below
+    key: Hashable
+    wait: Callable[[], None]
+    slot_of: Callable[[Spec], ways.Slot | None] = ways.slot_of
 
 
 class _Lane(NamedTuple):
@@ -65,9 +51,8 @@ def _stream(device: torch.device) -> Hashable:
 
 
 class _Job(NamedTuple):
-    cell: Cell  # which is pending
     memory: Tensor  # where the result goes
-    sum: Held | None = None  # the earlier gradient that holds it, if the result is added
+    adds: bool = False  # to an earlier gradient that is there
 
 
 @dataclass
@@ -82,17 +67,34 @@ class _Bucket:
     nbytes: int = 0
     moves: list[transfer.Move] = field(default_factory=list)
     jobs: list[_Job] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)  # which are pending
     arena: Tensor | None = None
     used: int = 0  # elements of the arena
     holds_memory: bool = False  # that landing frees
+    intake: Any = None
 
     def stage(self, shard: Tensor, spec: Spec) -> Tensor:
         with _compat.below_autograd():
+            size = self.capacity if self.nbytes > FIRST_BYTES else min(self.capacity, FIRST_BYTES)
             if self.arena is None:
-                self.arena = shard.new_empty(self.capacity // shard.element_size())
+                self.arena = shard.new_empty(size // shard.itemsize)
+            elif self.arena.nbytes < self.nbytes:  # its views move along
+                self.arena.resize_(size // shard.itemsize)
             slot = self.arena.as_strided(spec.local_shape, spec.local_strides, self.used)
-            self.used += _aligned(spec.local_numel * shard.itemsize) // shard.itemsize
+            self.used += ways.length(spec)
             return slot.copy_(shard)
+
+    def close_intake(self) -> _Bucket:
+        """Enter the gradients that native code has staged."""
+        for cell, spec in self.intake.close() if self.intake else ():
+            found, slot = ways.way(spec, spec.reduced), cell.root
+            self.nbytes += found.nbytes
+            self.used += ways.length(spec)
+            self.moves.append(transfer.Move(origin.GRADIENT, slot, found.rest))
+            self.jobs.append(_Job(slot))
+            self.cells.append(cell)
+        self.intake = None
+        return self
 
     def reduce_as_one(self) -> Callable[[], list[Tensor]]:
         """Reduce the arena with no work per gradient. Nothing is then left to land."""
@@ -120,15 +122,21 @@ class Reducer:
         """Give `grad` new memory, which will hold `source` in the layout `way.goal`."""
         bucket, shard = self._enter(source, way)
         memory = shard if way.stays else buffers.blank(way.goal, shard.device)
-        self._queue(bucket, way, shard, _Job(holder.refill(grad, memory, way.goal), memory))
+        self._queue(bucket, way, shard, _Job(memory), holder.refill(grad, memory, way.goal))
+        if way.stays and way.nbytes < LARGE_BYTES and not self.is_watched:
+            assert bucket.arena is not None
+            room, key = bucket.arena.nbytes - bucket.nbytes, ways.interned(way.arena_key)
+            terms = _Terms(bucket.arena, bucket.used, room, LARGE_BYTES, key, self.finish)
+            bucket.intake = native.intake(terms)
 
     def add(self, source: Held, target: Held) -> None:
-        found = way(source._spec, target._spec)
+        found = ways.way(source._spec, target._spec)
         bucket, shard = self._enter(source, found)
         if not found.arena_key:  # the source is not ours, and a later hook may write it
             with _compat.below_autograd():
                 shard = buffers.duplicate(shard)
-        self._queue(bucket, found, shard, _Job(holder.cell_of(target), target._local, target))
+        alias.wrote(target, CAUSE.op)  # those who look again will wait for it
+        self._queue(bucket, found, shard, _Job(target._local, adds=True), holder.cell_of(target))
 
     def _enter(self, source: Held, way: Way) -> tuple[_Bucket, Tensor]:
         if self.is_watched:
@@ -142,27 +150,28 @@ class Reducer:
         bucket.nbytes += nbytes
         return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
 
-    def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job) -> None:
-        cells.set_pending(job.cell, self.finish)
+    def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job, cell: Cell) -> None:
+        cells.set_pending(cell, self.finish)
+        bucket.cells.append(cell)
         bucket.moves.append(
             transfer.Move(
                 origin.gradient() if self.is_watched else origin.GRADIENT, shard, way.rest
             )
         )
         bucket.jobs.append(job)
-        bucket.holds_memory |= job.sum is not None or not way.stays
+        bucket.holds_memory |= job.adds or not way.stays
         if way.nbytes >= LARGE_BYTES:
             self._launch(bucket)
 
     def _with_room(self, key: _Lane, nbytes: int) -> _Bucket:
         bucket, sent = self.filling.get(key), self.sent.get(key, 0)
-        if bucket and bucket.nbytes + nbytes <= bucket.capacity:
+        if bucket and bucket.close_intake().nbytes + nbytes <= bucket.capacity:
             return bucket
         if bucket:
             sent = self.sent[key] = sent + bucket.nbytes
             self._launch(self.filling.pop(key))
         # Gradients that wait to be scattered are whole, so they stay a small part of all.
-        wanted = max(FIRST_BYTES, BUCKET_BYTES if key.arena and sent else sent // 16)
+        wanted = BUCKET_BYTES if key.arena else max(FIRST_BYTES, sent // 16)
         return self.filling.setdefault(key, _Bucket(max(min(wanted, BUCKET_BYTES), nbytes)))
 
     def _launch(self, bucket: _Bucket) -> None:
@@ -179,17 +188,20 @@ class Reducer:
         bucket, wait = self.flying.pop(0)
         with _compat.below_autograd():
             for job, shard in zip(bucket.jobs, wait(), strict=False):
-                (Tensor.copy_ if job.sum is None else Tensor.add_)(job.memory, shard)
-        for job in bucket.jobs:
-            cells.set_pending(job.cell, None)
-            if job.sum is not None:
-                alias.wrote(job.sum, CAUSE.op)
+                (Tensor.add_ if job.adds else Tensor.copy_)(job.memory, shard)
+        for cell in bucket.cells:
+            cells.set_pending(cell, None)
 
     def finish(self) -> None:
         for key in list(self.filling):
-            self._launch(self.filling.pop(key))
+            self._launch(self.filling.pop(key).close_intake())
         while self.flying:
             self._land()
+
+    def let_go(self) -> None:
+        """After a pass that failed, live only as long as a gradient that may still be read."""
+        for bucket in (*self.filling.values(), *(each for each, _ in self.flying)):
+            bucket.close_intake().cells.clear()
 
 
 _reducers: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
@@ -200,5 +212,6 @@ def reducer() -> Reducer:
     found = _reducers.get(_compat.backward_id())
     if found is None:
         found = _reducers[_compat.backward_id()] = Reducer()
-        _compat.after_backward(found.finish)
+        _compat.after_backward(callback := found.finish)
+        weakref.finalize(callback, found.let_go)  # autograd drops it uncalled if the pass fails
     return found

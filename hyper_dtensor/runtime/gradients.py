@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import boundary, buckets, holder
+from hyper_dtensor.runtime import boundary, buckets, holder, native, ways
 from hyper_dtensor.runtime.aliasing import cells
 from hyper_dtensor.runtime.execute import Runner
 from hyper_dtensor.runtime.holder import Held
@@ -60,6 +60,8 @@ def _to_plain(grad: Tensor | None) -> Tensor | None:
 
 
 def _finish(leaf: Any) -> None:
+    if native.takes_gradient(leaf):
+        return
     grad, own = leaf.grad, leaf._spec
     if grad is None or _compat.get_inherited(_KEY) or _PRESET in (notes := vars(grad)):
         return
@@ -108,8 +110,8 @@ def _place(grad: Held, own: Spec) -> None:
 
 
 @functools.lru_cache(4096)
-def _way(spec: Spec, own: Spec) -> buckets.Way:
-    return buckets.way(spec, own.reduced.dense().with_dtype(spec.dtype))
+def _way(spec: Spec, own: Spec) -> ways.Way:
+    return ways.way(spec, own.reduced.dense().with_dtype(spec.dtype))
 
 
 def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -6,6 +6,7 @@ This is the Python form. Native replay keeps the same fields in C++, and replace
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -25,12 +26,13 @@ FIELDS = ("_local", "_spec", "_cell")
 class Cell:
     """What the views of one shard have in common. A tensor gets one with its first view."""
 
-    __slots__ = ("gate", "root", "spec", "state", "total", "version")
+    __slots__ = ("gate", "pending", "root", "spec", "state", "total", "version")
 
     def __init__(self, root: Tensor, spec: Spec) -> None:
         self.root, self.spec = root, spec  # the tensor that the others are views of
         self.gate = 0
         self.state: Any = None
+        self.pending: Callable[[], None] | None = None  # waits for a collective to fill the root
         self.total: Tensor | None = None  # the root's memory after its pending reduction
         self.version = 0  # the root's, when reductions were last remembered
 

@@ -1,5 +1,6 @@
 """A training step communicates what an expert would, and gradients end where they belong."""
 
+import contextlib
 import copy
 
 import pytest
@@ -74,7 +75,13 @@ def test_gradients_take_one_collective_clipping_one_and_the_optimizer_none(optio
 
 @pytest.mark.parametrize(
     ("limits", "count"),
-    [({}, 1), ({"FIRST_BYTES": 120}, 2), ({"LARGE_BYTES": 100}, 3), ({"BUCKET_BYTES": 1}, 6)],
+    [
+        ({}, 1),
+        ({"FIRST_BYTES": 120}, 1),
+        ({"BUCKET_BYTES": 320}, 2),
+        ({"LARGE_BYTES": 100}, 3),
+        ({"BUCKET_BYTES": 1}, 6),
+    ],
     ids=str,
 )
 def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limits, count):
@@ -94,6 +101,44 @@ def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limits
                 assert_same_gradients(model, sharded)
 
     gloo(body, dp=4)
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"FIRST_BYTES": 120}, {"BUCKET_BYTES": 320}, {"LARGE_BYTES": 100}], ids=str
+)
+@pytest.mark.parametrize("plan", [None, {"0.weight": ("tp", None), "2.weight": (None, "tp")}])
+def test_buckets_fill_alike_whether_or_not_a_rank_is_watched(monkeypatch, plan, limits):
+    """Watching keeps native code out of it."""
+
+    def body(mesh):
+        model, sharded = twins(mesh, plan)
+        for earlier in (None, "2.bias", "4.weight"):
+            for each in (model, sharded):
+                each.zero_grad()
+                if earlier:
+                    each.get_parameter(earlier).sum().backward()
+            x = torch.randn(7, 5)
+            model(x).backward(x[:, :3])
+            x = hd.distribute_tensor(x, mesh, ("dp", None))
+            y = sharded(x)
+            with hd.explain() if mesh.get_rank() == 1 else contextlib.nullcontext():
+                y.backward(x[:, :3])
+            assert_same_gradients(model, sharded)
+
+    for name, limit in limits.items():
+        monkeypatch.setattr(buckets, name, limit)
+    hd.simulate(body, dp=2, tp=2)
+
+
+def test_native_code_stages_all_but_a_buckets_first_gradient(monkeypatch):
+    def body(mesh):
+        _, sharded = twins(mesh)
+        sharded(hd.ones(6, 5, device_mesh=mesh, placements=("dp", None))).square().sum().backward()
+
+    calls, place = [], buckets.Reducer.place
+    monkeypatch.setattr(buckets.Reducer, "place", lambda *args: calls.append(place(*args)))
+    hd.simulate(body, dp=2)
+    assert len(calls) == 2 * (1 if hd.replay_stats().native else 6)
 
 
 def test_accumulating_reduces_only_after_the_last_micro_batch():
@@ -150,7 +195,7 @@ def test_gradients_that_were_made_before_backward_failed_are_whole():
         hidden.register_hook(fail)
         with pytest.raises(KeyError):
             model[2:](hidden).sum().backward()
-        return whole(model[4].weight.grad)
+        return [whole(parameter.grad) for parameter in model[2:].parameters()]
 
     def body(mesh):
         model, sharded = twins(mesh)

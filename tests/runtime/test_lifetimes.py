@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import hyper_dtensor as hd
+from hyper_dtensor.runtime import buckets
 
 
 def trained(x):
@@ -84,3 +85,31 @@ def test_distribute_tensor_keeps_only_the_shard(layout, source):
         assert x.to_local().untyped_storage().nbytes() == x.to_local().nbytes
 
     hd.simulate(body)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_gradients_are_freed_after_a_pass_that_failed(monkeypatch, passes):
+    def fail(_):
+        raise MemoryError
+
+    def body(mesh):
+        layer = hd.shard_module(torch.nn.Linear(5, 3), mesh, None)
+        x = hd.ones(4, 5, device_mesh=mesh, placements=("dp", None), requires_grad=True)
+        for _ in range(passes - 1):
+            layer(x).sum().backward()
+        (hidden := x * 2).register_hook(fail)
+        with pytest.raises(MemoryError):
+            layer(hidden).sum().backward()
+        layer.zero_grad()
+
+    arenas, stage = [], buckets._Bucket.stage
+
+    def noting(*args):
+        slot = stage(*args)
+        arenas.append(StorageWeakRef(slot.untyped_storage()))
+        return slot
+
+    monkeypatch.setattr(buckets._Bucket, "stage", noting)
+    hd.simulate(body, dp=2)
+    gc.collect()
+    assert arenas and all(ref.expired() for ref in arenas)

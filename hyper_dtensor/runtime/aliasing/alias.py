@@ -47,7 +47,7 @@ def is_outdated(x: Held) -> bool:
     if x._cell is None or not x._cell.gate:
         return False
     *copies, base = lineage(x._cell)
-    return bool(state_of(base).pending) or not all(_is_fresh(c.state.link, base) for c in copies)
+    return bool(base.pending) or not all(_is_fresh(c.state.link, base) for c in copies)
 
 
 def link(cell: Cell, source: Held, flip: Callable[[Tensor], Tensor] | None = None) -> None:

@@ -52,7 +52,9 @@ class State:
     link: Link | None = None
     loans: list[Loan] = field(default_factory=list)
     sums: dict[tuple[Spec, int], Tensor] = field(default_factory=dict)  # of parts of the root
-    pending: Callable[[], None] | None = None  # waits for a collective that fills the root
+
+
+_QUIET = State()
 
 
 def state_of(cell: Cell) -> State:
@@ -63,9 +65,9 @@ def state_of(cell: Cell) -> State:
 
 
 def regate(cell: Cell) -> None:
-    state = state_of(cell)
-    reads = bool(state.link or state.loans or state.sums or state.pending or state.is_reshaped)
-    is_summed, is_pending = cell.total is not None, state.pending is not None
+    state = cell.state or _QUIET
+    is_summed, is_pending = cell.total is not None, cell.pending is not None
+    reads = bool(state.link or state.loans or state.sums or is_pending or state.is_reshaped)
     writes = reads or state.is_watched
     gate = READ * reads | WRITE * writes | SUM * is_summed | PENDING * is_pending
     cell.gate = gate | cell.gate & COUNT
@@ -90,7 +92,7 @@ def is_flipped(x: Held) -> bool:
 
 def set_pending(cell: Cell, wait: Callable[[], None] | None) -> None:
     """Until it is cleared, any use of the cell's tensors calls `wait` first."""
-    state_of(cell).pending = wait
+    cell.pending = wait
     if wait:
         cell.gate |= READ | WRITE | PENDING
     else:
@@ -102,8 +104,8 @@ def is_pending(x: Held) -> bool:
 
 
 def wait_for(cell: Cell) -> None:
-    if cell.gate & PENDING:
-        cell.state.pending()
+    if cell.gate & PENDING and cell.pending:
+        cell.pending()
         set_pending(cell, None)
 
 

@@ -93,6 +93,16 @@ def lesson_of(runner: Runner | CompositeRunner) -> Callable[[Any], None] | None:
     return lesson and (lambda result: extension.teach(name, lesson, result, MAX_RECIPES))
 
 
+def intake(terms: Any) -> Any:
+    """Let native code put gradients into a bucket, until `close` is called on the result."""
+    return extension and extension.Intake(terms)
+
+
+def takes_gradient(leaf: Tensor) -> bool:
+    """Whether an open intake has taken the leaf's gradient."""
+    return bool(extension and extension.Intake.take(leaf))
+
+
 def hits() -> int:
     return int(extension.hits()) if extension else 0
 

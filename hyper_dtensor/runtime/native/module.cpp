@@ -1,6 +1,7 @@
-// The Python face of native replay. __init__.py and recipes.py are its only callers.
+// The Python face of native replay. __init__.py is its only caller.
 #include <pybind11/stl.h>
 
+#include "intake.h"
 #include "replay.h"
 
 namespace hd {
@@ -64,6 +65,16 @@ int set_field(PyObject* self, PyObject* raw, void* closure) {
   }
   return 0;
   END_HANDLE_TH_ERRORS_RET(-1)
+}
+
+template <py::object Cell::* field>
+py::object get_object(const Cell& cell) {
+  return cell.*field ? cell.*field : py::none();
+}
+
+template <py::object Cell::* field>
+void set_object(Cell& cell, py::object value) {
+  cell.*field = std::move(value);
 }
 
 void install(py::handle cls) {
@@ -170,9 +181,12 @@ PYBIND11_MODULE(hyper_dtensor_native, m) {
       .def_property_readonly("spec", [](const Cell& c) { return c.spec->object; })
       .def_property(
           "gate", [](const Cell& c) { return c.gate.load(); }, [](Cell& c, int g) { c.gate = g; })
-      .def_property(
-          "state", [](const Cell& c) { return c.state ? c.state : py::none(); },
-          [](Cell& c, py::object state) { c.state = std::move(state); });
+      .def_property("state", get_object<&Cell::state>, set_object<&Cell::state>)
+      .def_property("pending", get_object<&Cell::pending>, set_object<&Cell::pending>);
+  py::class_<Intake>(m, "Intake")
+      .def(py::init<py::handle>())
+      .def("close", &Intake::close)
+      .def_static("take", &Intake::take);
 
   m.def("install", install);
   m.def("new", [](const at::Tensor& local, py::handle spec, int64_t offset) {

@@ -93,12 +93,15 @@ using SpecPtr = std::shared_ptr<Spec>;
 // Only `gate` may be used without the GIL, and `root` once COUNT is set, which fixes it.
 struct Cell : c10::intrusive_ptr_target {
   Cell(at::Tensor root, SpecPtr spec) : root(std::move(root)), spec(std::move(spec)) {}
-  ~Cell() override { drop(state); }
+  ~Cell() override {
+    drop(state);
+    drop(pending);
+  }
 
   std::atomic<int> gate{0};
   at::Tensor root;
   SpecPtr spec;
-  py::object state;
+  py::object state, pending;  // null is None
   std::optional<at::Tensor> total;
   int64_t version = 0;
 };

@@ -1,0 +1,62 @@
+"""How a gradient gets into its leaf's layout, and what room it takes in a bucket on the way."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.plan.route import Step, communicate, route
+from hyper_dtensor.runtime.moving import exchange
+
+
+def _aligned(nbytes: int) -> int:
+    """So that a gradient can be viewed as any dtype, and kernels can load it in vectors."""
+    return -(-nbytes // 16) * 16
+
+
+def length(spec: Spec) -> int:
+    """The elements of an arena that this rank's shard takes up."""
+    return _aligned(spec.local_numel * spec.dtype.itemsize) // spec.dtype.itemsize
+
+
+class Way:
+    """How a gradient gets from `spec` to the layout `goal`, worked out once."""
+
+    def __init__(self, spec: Spec, goal: Spec) -> None:
+        self.goal = goal
+        self.steps = rest = route(spec, goal)
+        self.communicates = communicate(rest)
+        self.cut: Step | None = None  # a slice, which is taken at once
+        if rest and rest[0].kind == "slice":
+            self.cut, spec, rest = rest[0], rest[0].dst, rest[1:]
+        self.queued, self.rest = spec, rest  # its layout in the bucket, and the steps from there
+        self.nbytes = _aligned(spec.largest_nbytes)
+        is_staged = bool(rest) and rest[0].kind == "all_reduce"
+        self.arena_key = exchange.fusion_key(rest[0]) if is_staged else None
+        self.stays = is_staged and len(rest) == 1 and spec.order == goal.order
+
+
+way = functools.lru_cache(4096)(Way)
+
+
+class Slot(NamedTuple):
+    key: Hashable  # its way's arena key, interned
+    nbytes: int  # on the fullest rank
+    length: int  # here
+
+
+@functools.lru_cache(4096)
+def slot_of(spec: Spec) -> Slot | None:
+    """Where a gradient goes that needs one all-reduce and nothing else."""
+    found = way(spec, spec.reduced.dense())
+    if not (spec.is_dense and found.communicates and found.stays) or found.cut:
+        return None
+    return Slot(interned(found.arena_key), found.nbytes, length(spec))
+
+
+@functools.lru_cache(4096)
+def interned(key: Hashable) -> Hashable:
+    """One object for all equal keys, so that native code can compare them by identity."""
+    return key
