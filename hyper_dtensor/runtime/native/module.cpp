@@ -77,9 +77,19 @@ void set_object(Cell& cell, py::object value) {
   cell.*field = std::move(value);
 }
 
+// Torch asks every argument for `__torch_function__` by a C string. Without this slot, it makes a
+// new Python string each time, which the type's cache of attributes doesn't know.
+PyObject* get_attribute(PyObject* self, char* name) {
+  static PyObject* const usual = PyUnicode_InternFromString("__torch_function__");
+  if (std::strcmp(name, "__torch_function__") == 0) return PyObject_GetAttr(self, usual);
+  const auto other = py::reinterpret_steal<py::object>(PyUnicode_FromString(name));
+  return other ? PyObject_GetAttr(self, other.ptr()) : nullptr;
+}
+
 void install(py::handle cls) {
   static PyGetSetDef fields[3];
   tensor_class = reinterpret_cast<PyTypeObject*>(cls.inc_ref().ptr());
+  tensor_class->tp_getattr = get_attribute;
   for (intptr_t i = 0; i < 3; ++i) {
     fields[i] = {FIELDS[i], get_field, set_field, nullptr, reinterpret_cast<void*>(i)};
     cls.attr(FIELDS[i]) =
