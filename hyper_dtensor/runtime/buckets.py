@@ -21,7 +21,7 @@ from hyper_dtensor.runtime.ways import Way
 
 FIRST_BYTES = 2 * 2**20  # what a bucket holds until more turns out to be needed
 BUCKET_BYTES = 25 * 2**20
-LARGE_BYTES = 4 * 2**20  # a gradient of this size travels alone
+LARGE_BYTES = 4 * 2**20
 CAUSE = watch.Cause("backward", "a gradient ends in its parameter's layout")
 
 
@@ -31,7 +31,6 @@ class _Terms(NamedTuple):
     arena: Tensor
     used: int
     room: int  # in bytes
-    limit: int  # which a gradient's bytes stay below
     key: Hashable
     wait: Callable[[], None]
     slot_of: Callable[[Spec], ways.Slot | None] = ways.slot_of
@@ -44,10 +43,23 @@ class _Lane(NamedTuple):
     stream: Hashable
 
 
+def _travels_alone(way: Way) -> bool:
+    """Packing a large gradient would cost a copy, which one for an all-reduce takes anyway."""
+    return way.nbytes >= (BUCKET_BYTES if way.arena_key else LARGE_BYTES)
+
+
 def _stream(device: torch.device) -> Hashable:
     if device.type in ("cpu", "meta"):
         return device
     return torch.accelerator.current_stream(device)
+
+
+def _kept_arena(leaf: Held, dtype: torch.dtype) -> Tensor:
+    """The last pass's, if no gradient is left in it. The CPU has no allocator that keeps pages."""
+    state = cells.state_of(holder.cell_of(leaf))
+    if state.arena is None or state.arena.dtype != dtype or _compat.is_shared(state.arena):
+        state.arena = leaf._local.new_empty(0, dtype=dtype, device="cpu")
+    return state.arena
 
 
 class _Job(NamedTuple):
@@ -118,15 +130,16 @@ class Reducer:
         self.sent: dict[_Lane, int] = {}
         self.flying: list[tuple[_Bucket, Callable[[], list[Tensor]]]] = []
 
-    def place(self, grad: Held, source: Held, way: Way) -> None:
+    def place(self, leaf: Held, grad: Held, source: Held, way: Way) -> None:
         """Give `grad` new memory, which will hold `source` in the layout `way.goal`."""
-        bucket, shard = self._enter(source, way)
+        bucket, shard = self._enter(source, way, leaf if way.stays else None)
         memory = shard if way.stays else buffers.blank(way.goal, shard.device)
         self._queue(bucket, way, shard, _Job(memory), holder.refill(grad, memory, way.goal))
-        if way.stays and way.nbytes < LARGE_BYTES and not self.is_watched:
+        if way.stays and not _travels_alone(way) and not self.is_watched:
             assert bucket.arena is not None
-            room, key = bucket.arena.nbytes - bucket.nbytes, ways.interned(way.arena_key)
-            terms = _Terms(bucket.arena, bucket.used, room, LARGE_BYTES, key, self.finish)
+            room = min(bucket.arena.nbytes, bucket.capacity) - bucket.nbytes
+            key = ways.interned(way.arena_key)
+            terms = _Terms(bucket.arena, bucket.used, room, key, self.finish)
             bucket.intake = native.intake(terms)
 
     def add(self, source: Held, target: Held) -> None:
@@ -138,16 +151,18 @@ class Reducer:
         alias.wrote(target, CAUSE.op)  # those who look again will wait for it
         self._queue(bucket, found, shard, _Job(target._local, adds=True), holder.cell_of(target))
 
-    def _enter(self, source: Held, way: Way) -> tuple[_Bucket, Tensor]:
+    def _enter(self, source: Held, way: Way, leaf: Held | None = None) -> tuple[_Bucket, Tensor]:
         if self.is_watched:
             watch.permit(CAUSE, [(origin.gradient(), way.steps)])
         shard = transfer.local_step(way.cut, source._local) if way.cut else source._local
         nbytes = way.nbytes
-        if nbytes >= LARGE_BYTES:
+        if _travels_alone(way):
             bucket = _Bucket(nbytes)
         else:
             bucket = self._with_room(_Lane(way.arena_key, _stream(shard.device)), nbytes)
         bucket.nbytes += nbytes
+        if leaf is not None and bucket.arena is None and shard.is_cpu:
+            bucket.arena = _kept_arena(leaf, shard.dtype)
         return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
 
     def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job, cell: Cell) -> None:
@@ -160,7 +175,7 @@ class Reducer:
         )
         bucket.jobs.append(job)
         bucket.holds_memory |= job.adds or not way.stays
-        if way.nbytes >= LARGE_BYTES:
+        if _travels_alone(way):
             self._launch(bucket)
 
     def _with_room(self, key: _Lane, nbytes: int) -> _Bucket:

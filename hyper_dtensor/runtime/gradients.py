@@ -78,7 +78,7 @@ def _finish(leaf: Any) -> None:
         holder.rebind(grad, notes.pop(_HOME).zero_())
         buckets.reducer().add(total, grad)
     elif spec.partial or spec.dims != own.dims:
-        _place(grad, own)
+        _place(leaf, grad)
 
 
 def set_grad(leaf: Held, grad: Tensor | None) -> None:
@@ -97,11 +97,11 @@ def keep_if_shared(x: Tensor, memory: Tensor, usual: Spec) -> None:
     vars(x)[_PRESET] = True
 
 
-def _place(grad: Held, own: Spec) -> None:
+def _place(leaf: Held, grad: Held) -> None:
     source: Any = moves.current(grad, "backward")
-    way = _way(source._spec, own)
+    way = _way(source._spec, leaf._spec)
     if way.communicates:
-        buckets.reducer().place(grad, source, way)
+        buckets.reducer().place(leaf, grad, source, way)
     elif way.steps or source is not grad:
         holder.rebind(grad, moves.copy_as(source, way.goal, buckets.CAUSE))
     else:  # only axes of one rank differ

@@ -79,7 +79,7 @@ def test_gradients_take_one_collective_clipping_one_and_the_optimizer_none(optio
         ({}, 1),
         ({"FIRST_BYTES": 120}, 1),
         ({"BUCKET_BYTES": 320}, 2),
-        ({"LARGE_BYTES": 100}, 3),
+        ({"BUCKET_BYTES": 144}, 4),
         ({"BUCKET_BYTES": 1}, 6),
     ],
     ids=str,
@@ -104,7 +104,7 @@ def test_buckets_start_during_backward_and_later_passes_add_to_them(gloo, limits
 
 
 @pytest.mark.parametrize(
-    "limits", [{}, {"FIRST_BYTES": 120}, {"BUCKET_BYTES": 320}, {"LARGE_BYTES": 100}], ids=str
+    "limits", [{}, {"FIRST_BYTES": 120}, {"BUCKET_BYTES": 320}, {"BUCKET_BYTES": 80}], ids=str
 )
 @pytest.mark.parametrize("plan", [None, {"0.weight": ("tp", None), "2.weight": (None, "tp")}])
 def test_buckets_fill_alike_whether_or_not_a_rank_is_watched(monkeypatch, plan, limits):
@@ -128,6 +128,29 @@ def test_buckets_fill_alike_whether_or_not_a_rank_is_watched(monkeypatch, plan, 
     for name, limit in limits.items():
         monkeypatch.setattr(buckets, name, limit)
     hd.simulate(body, dp=2, tp=2)
+
+
+def test_a_gradient_that_is_kept_outlasts_later_passes():
+    def body(mesh):
+        model, sharded = twins(mesh)
+        keepers = [lambda g: g, lambda g: g[1:], lambda g: g.detach().to_local(), None, None]
+        kept, addresses = [], []
+        for keep in keepers:
+            x = torch.randn(6, 5)
+            model(x).square().sum().backward()
+            sharded(hd.distribute_tensor(x, mesh, ("dp", None))).square().sum().backward()
+            assert_same_gradients(model, sharded)
+            addresses.append(sharded[0].bias.grad.to_local().data_ptr())
+            if keep:
+                grad = keep(sharded[0].bias.grad)
+                kept.append((grad, model[0].bias.grad[-len(grad) :]))
+            model.zero_grad()
+            sharded.zero_grad()
+        for got, want in kept:
+            torch.testing.assert_close(whole(got), want)
+        assert len(set(addresses)) == 4  # memory that nobody kept is used again
+
+    hd.simulate(body, dp=2)
 
 
 def test_native_code_stages_all_but_a_buckets_first_gradient(monkeypatch):

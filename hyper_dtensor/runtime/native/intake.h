@@ -16,7 +16,6 @@ class Intake {
       : arena_(terms.attr("arena").cast<at::Tensor>()),
         used_(terms.attr("used").cast<int64_t>()),
         room_(terms.attr("room").cast<int64_t>()),
-        limit_(terms.attr("limit").cast<int64_t>()),
         key_(terms.attr("key")),
         slot_of_(terms.attr("slot_of")),
         wait_(terms.attr("wait")) {
@@ -56,7 +55,7 @@ class Intake {
 
  private:
   at::Tensor arena_;
-  int64_t used_, room_, limit_;
+  int64_t used_, room_;
   py::object key_, slot_of_, wait_;
   const int pass_ = torch::autograd::get_current_graph_task_id();
   const c10::Stream stream_ = current_stream(arena_);
@@ -80,7 +79,7 @@ class Intake {
 
   // As Reducer.place does.
   bool stage(Sharded& x, int64_t nbytes, int64_t length) {
-    if (nbytes >= limit_ || nbytes > room_) return false;
+    if (nbytes > room_) return false;
     const SpecPtr term = x.spec, goal = term->reduced;
     at::Tensor slot = window(arena_, goal->local_sizes, goal->local_strides, used_);
     used_ += length;
