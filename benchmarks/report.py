@@ -77,7 +77,7 @@ def _mean_ratio(table: Table, over: str, under: str) -> float:
 def _ops(results: Results) -> str:
     table = {op: dict(row) for op, row in results["warm"].items()}
     for op, row in results.get("python", {}).items():
-        table[op]["python"] = row["ours"]
+        table[op]["python"] = row["ours"] / row["torch"] * table[op]["torch"]
     table["**Geometric mean**"] = {
         key: statistics.geometric_mean(row[key] for row in table.values())
         for key in next(iter(table.values()))
@@ -110,10 +110,8 @@ def _losses(results: Results) -> str:
         f"- {name}: {', '.join(items)} of {PEERS.get(name, 'DTensor')}"
         for name, items in lost.items()
     ]
-    python = results.get("python", {}) if "warm" in results else {}
-    if slower := sum(
-        row["ours"] > MARGIN * results["warm"][op]["torch"] for op, row in python.items()
-    ):
+    python = results.get("python", {})
+    if slower := sum(row["ours"] > MARGIN * row["torch"] for row in python.values()):
         lines.append(f"- without native replay: {slower} of the {len(python)} warm calls")
     if not lines:
         return "No figure is more than 2% worse than torch's."

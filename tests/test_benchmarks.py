@@ -17,7 +17,7 @@ STEP = {"plain": 400.0, "hand": 100.0, "torch": 200.0, "ours": 120.0}
 RESULTS = {
     "conditions": "Somewhere.",
     "warm": {"`a < b`": {"plain": 1.0, "torch": 8.0, "ours": 2.0}},
-    "python": {"`a < b`": {"ours": 9.0}},
+    "python": {"`a < b`": {"torch": 16.0, "ours": 18.0}},
     "first": {"8 ranks": {"torch": 10.0, "ours": 0.5}},
     "time": {
         "data parallel": {**STEP, "ours": 250.0},
