@@ -38,8 +38,7 @@ class Call:
     def __init__(self, schema: Schema, mesh: Mesh, arguments: Mapping[str, Any]) -> None:
         self.schema, self.mesh, self.arguments = schema, mesh, arguments
         self.operands = [Operand(*found) for found in schema.walk(arguments, Spec)]
-        # If so, a shard's kernel, which may see other strides, knows no better.
-        self.has_real_strides = probe.runs_real_kernel(schema, [o.spec for o in self.operands])
+        self.has_real_strides = False  # a shard's kernel sees other strides, and knows no better
 
     def __getitem__(self, name: str) -> Any:
         value = self.arguments[name]
@@ -93,6 +92,9 @@ class Call:
         if not self.schema.returned:
             return []
         result = probe.blank_results(self.schema, self.arguments, self.mesh.device)
+        real = probe.real_results(self.schema, self.arguments, self.mesh.device, result)
+        if real is not None:
+            result, self.has_real_strides = real, True
         if self._has_doubtful_dtypes:
             probe.check_dtypes(self.schema, self.arguments, self.mesh.device)
         if self._is_of_nothing:
@@ -115,10 +117,11 @@ class Call:
 
         `free` has each operand's dims that can shrink without making the call invalid.
         """
+        outputs = list(self.outputs)
         if self.has_real_strides:
             return
         orders = probe.real_orders(self.schema, self.arguments, self.mesh.device, free)
-        outputs, self.has_real_strides = list(self.outputs), bool(orders)
+        self.has_real_strides = bool(orders)
         for i, (output, order) in enumerate(zip(outputs, orders, strict=False)):
             if output and order and len(order) == output.spec.ndim:
                 spec, strides = output.spec, dense_strides(output.spec.shape, order)

@@ -17,7 +17,7 @@ from hyper_dtensor.layout.spec import Spec, memory_order
 from hyper_dtensor.rules.schema import Schema, flatten
 
 _SMALL = 4096  # elements
-_AFFORDABLE = 2**24  # elements, for one run of a real kernel on whole operands
+_AFFORDABLE = 2**24  # elements, for one run of a real kernel on whole tensors
 _ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type|\bbool|complex", re.IGNORECASE)
 
 
@@ -32,7 +32,7 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
     specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
 
     def blanks(on: str) -> list[Tensor]:
-        return [torch.empty_strided(s.shape, s.strides, dtype=s.dtype, device=on) for s in specs]
+        return [_blank(spec, on) for spec in specs]
 
     # Meta tensors have no device, on which the dtypes and shapes of extra results often depend.
     is_fake = len(schema.returned) > 1
@@ -41,9 +41,6 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         if mode := symbolic.fake_mode_for(sizes):
             with mode:
                 return _run(schema, arguments, blanks(device))
-        if runs_real_kernel(schema, specs):
-            with contextlib.suppress(Exception):  # a misuse, which is reported below
-                return _run(schema, arguments, [t.fill_(_safe(schema)) for t in blanks(device)])
         try:
             with _compat.fake_mode() if is_fake else contextlib.nullcontext():
                 found = _run(schema, arguments, blanks(device if is_fake else "meta"))
@@ -55,13 +52,22 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
         return _run(schema, arguments, [blank.zero_() for blank in blanks(device)])
 
 
-def runs_real_kernel(schema: Schema, specs: Sequence[Spec]) -> bool:
-    """Whether `blank_results` asks the real kernel, at full size."""
+def real_results(schema: Schema, arguments: Mapping[str, Any], device: str, blank: Any) -> Any:
+    """The real kernel's results where `blank` may have other strides, or else None."""
+    specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
     if schema.is_view or not schema.is_harmless or schema.has_tag("dynamic_output_shape"):
-        return False
-    if symbolic.fake_mode_for([s.shape for s in specs]) or not any(map(_has_tied_strides, specs)):
-        return False
-    return all(spec.numel <= _AFFORDABLE for spec in specs)
+        return None
+    if symbolic.fake_mode_for([*((s.shape, s.strides) for s in specs), *arguments.values()]):
+        return None
+    sizes = [s.numel for s in specs] + [t.numel() for t in flatten(blank) if isinstance(t, Tensor)]
+    if any(map(_has_tied_strides, specs)) and max(sizes) <= _AFFORDABLE:
+        with _compat.no_dispatch_modes(), contextlib.suppress(Exception):  # of our values
+            return _run(schema, arguments, [_blank(s, device).fill_(_safe(schema)) for s in specs])
+    return None
+
+
+def _blank(spec: Spec, device: str) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
 
 
 def _safe(schema: Schema) -> int:
@@ -112,8 +118,7 @@ def check_empty(schema: Schema, arguments: Mapping[str, Any], device: str, resul
         return
     if sum(t.numel() for t in tensors) <= _AFFORDABLE:
         with _compat.no_dispatch_modes():
-            blank = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
-            _run(schema, arguments, [blank])
+            _run(schema, arguments, [_blank(spec, device)])
 
 
 def real_orders(
