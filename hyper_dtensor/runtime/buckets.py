@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.runtime import buffers, holder, native, ways
+from hyper_dtensor.runtime import arenas, buffers, holder, native, ways
 from hyper_dtensor.runtime.aliasing import alias, cells
 from hyper_dtensor.runtime.holder import Cell, Held
 from hyper_dtensor.runtime.moving import exchange, transfer
@@ -54,14 +54,6 @@ def _stream(device: torch.device) -> Hashable:
     return torch.accelerator.current_stream(device)
 
 
-def _kept_arena(leaf: Held, dtype: torch.dtype) -> Tensor:
-    """The last pass's, if no gradient is left in it. The CPU has no allocator that keeps pages."""
-    state = cells.state_of(holder.cell_of(leaf))
-    if state.arena is None or state.arena.dtype != dtype or _compat.is_shared(state.arena):
-        state.arena = leaf._local.new_empty(0, dtype=dtype, device="cpu")
-    return state.arena
-
-
 class _Job(NamedTuple):
     memory: Tensor  # where the result goes
     adds: bool = False  # to an earlier gradient that is there
@@ -83,18 +75,26 @@ class _Bucket:
     arena: Tensor | None = None
     used: int = 0  # elements of the arena
     holds_memory: bool = False  # that landing frees
+    pool: arenas.Pool | None = None
     intake: Any = None
 
     def stage(self, shard: Tensor, spec: Spec) -> Tensor:
         with _compat.below_autograd():
-            size = self.capacity if self.nbytes > FIRST_BYTES else min(self.capacity, FIRST_BYTES)
-            if self.arena is None:
-                self.arena = shard.new_empty(size // shard.itemsize)
-            elif self.arena.nbytes < self.nbytes:  # its views move along
-                self.arena.resize_(size // shard.itemsize)
+            if self.arena is None and self.pool:
+                self.arena = self.pool.take(shard.dtype, self.capacity // shard.itemsize)
+            if self.arena is None or self.arena.nbytes < self.nbytes:
+                self.arena = self._grown(shard.new_empty(0) if self.arena is None else self.arena)
             slot = self.arena.as_strided(spec.local_shape, spec.local_strides, self.used)
             self.used += ways.length(spec)
             return slot.copy_(shard)
+
+    def _grown(self, arena: Tensor) -> Tensor:
+        """In place, so that its views move along."""
+        size = FIRST_BYTES if self.nbytes <= FIRST_BYTES < self.capacity else self.capacity
+        arena.resize_(size // arena.itemsize)
+        if self.pool and size == self.capacity:
+            self.pool.keep(arena)
+        return arena
 
     def close_intake(self) -> _Bucket:
         """Enter the gradients that native code has staged."""
@@ -137,7 +137,7 @@ class Reducer:
         self._queue(bucket, way, shard, _Job(memory), holder.refill(grad, memory, way.goal))
         if way.stays and not _travels_alone(way) and not self.is_watched:
             assert bucket.arena is not None
-            room = min(bucket.arena.nbytes, bucket.capacity) - bucket.nbytes
+            room = bucket.arena.nbytes - bucket.nbytes
             key = ways.interned(way.arena_key)
             terms = _Terms(bucket.arena, bucket.used, room, key, self.finish)
             bucket.intake = native.intake(terms)
@@ -162,7 +162,7 @@ class Reducer:
             bucket = self._with_room(_Lane(way.arena_key, _stream(shard.device)), nbytes)
         bucket.nbytes += nbytes
         if leaf is not None and bucket.arena is None and shard.is_cpu:
-            bucket.arena = _kept_arena(leaf, shard.dtype)
+            bucket.pool = arenas.pool_for(leaf)
         return bucket, bucket.stage(shard, way.queued) if way.arena_key else shard
 
     def _queue(self, bucket: _Bucket, way: Way, shard: Tensor, job: _Job, cell: Cell) -> None:

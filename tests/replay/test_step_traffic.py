@@ -130,7 +130,7 @@ def test_buckets_fill_alike_whether_or_not_a_rank_is_watched(monkeypatch, plan, 
     hd.simulate(body, dp=2, tp=2)
 
 
-def test_a_gradient_that_is_kept_outlasts_later_passes():
+def test_a_gradient_that_is_kept_outlasts_later_passes(monkeypatch):
     def body(mesh):
         model, sharded = twins(mesh)
         keepers = [lambda g: g, lambda g: g[1:], lambda g: g.detach().to_local(), None, None]
@@ -150,6 +150,37 @@ def test_a_gradient_that_is_kept_outlasts_later_passes():
             torch.testing.assert_close(whole(got), want)
         assert len(set(addresses)) == 4  # memory that nobody kept is used again
 
+    monkeypatch.setattr(buckets, "FIRST_BYTES", 120)
+    hd.simulate(body, dp=2)
+
+
+def test_a_bucket_grows_though_numpy_has_pinned_an_earlier_one(monkeypatch):
+    def body(mesh):
+        model, sharded = twins(mesh)
+        x = torch.randn(6, 5)
+        model(x).square().sum().backward()
+        for is_thawed in (False, True, True):
+            sharded.zero_grad()
+            sharded[:4].requires_grad_(is_thawed)
+            sharded(hd.distribute_tensor(x, mesh, ("dp", None))).square().sum().backward()
+            sharded[4].bias.grad.to_local().numpy()
+        assert_same_gradients(model, sharded)
+
+    monkeypatch.setattr(buckets, "FIRST_BYTES", 120)
+    hd.simulate(body, dp=2)
+
+
+def test_heads_that_take_turns_share_one_arena(monkeypatch):
+    def body(mesh):
+        heads = hd.shard_module(nn.ModuleList(nn.Linear(9, 9) for _ in range(4)), mesh)
+        addresses = set()
+        for head in heads:
+            head(hd.ones(4, 9, device_mesh=mesh, placements=("dp", None))).square().sum().backward()
+            addresses.add(head.weight.grad.to_local().data_ptr())
+            heads.zero_grad()
+        assert len(addresses) == 1
+
+    monkeypatch.setattr(buckets, "FIRST_BYTES", 120)
     hd.simulate(body, dp=2)
 
 

@@ -52,7 +52,7 @@ class State:
     link: Link | None = None
     loans: list[Loan] = field(default_factory=list)
     sums: dict[tuple[Spec, int], Tensor] = field(default_factory=dict)  # of parts of the root
-    arena: Tensor | None = None  # of the bucket that this leaf's gradient opened: see buckets.py
+    pool: object = None  # which a leaf keeps alive: see arenas.py
 
 
 _QUIET = State()
