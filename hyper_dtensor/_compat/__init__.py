@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -270,44 +269,6 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
-
-
-def get_inherited(key: str) -> Any:
-    """A thread-local value that backward's worker threads inherit."""
-    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
-
-
-@contextlib.contextmanager
-def inheriting(key: str, value: Any) -> Iterator[None]:
-    """A context in which `get_inherited(key)` is `value`."""
-    before = get_inherited(key)
-    _set_inherited(key, value)
-    try:
-        yield
-    finally:
-        _set_inherited(key, before)
-
-
-def _set_inherited(key: str, value: Any) -> None:
-    if value is None and hasattr(_C, "_remove_obj_from_tls"):
-        _C._remove_obj_from_tls(key)
-        return
-    if _stash_steals():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    _C._stash_obj_in_tls(key, value)
-
-
-@functools.cache
-def _stash_steals() -> bool:
-    """torch 2.11 takes no reference to a stashed object, yet gives one up afterwards."""
-    key, probe = "hyper_dtensor.probe", object()
-    before = sys.getrefcount(probe)
-    _C._stash_obj_in_tls(key, probe)
-    if steals := sys.getrefcount(probe) == before:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
-    if hasattr(_C, "_remove_obj_from_tls"):
-        _C._remove_obj_from_tls(key)
-    return steals
 
 
 # Building extensions

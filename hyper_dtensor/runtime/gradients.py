@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor._compat import inherited
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime import boundary, buckets, holder, native, ways
 from hyper_dtensor.runtime.aliasing import cells
@@ -31,7 +32,7 @@ def accumulating() -> Iterator[None]:
     The next backward pass outside it reduces the sum. A `.grad` that is read earlier is right too,
     but views that were taken of it catch up only then.
     """
-    with _compat.inheriting(_KEY, True):
+    with inherited.setting(_KEY, True):
         yield
 
 
@@ -63,7 +64,7 @@ def _finish(leaf: Any) -> None:
     if native.takes_gradient(leaf):
         return
     grad, own = leaf.grad, leaf._spec
-    if grad is None or _compat.get_inherited(_KEY) or _PRESET in (notes := vars(grad)):
+    if grad is None or inherited.get(_KEY) or _PRESET in (notes := vars(grad)):
         return
     if (
         not isinstance(grad, Held)
@@ -125,7 +126,7 @@ def defer(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
         return False
     if target._spec.partial or not _compat.is_accumulating_into(target):
         return False
-    if _compat.get_inherited(_KEY) and source._spec.partial and _PRESET not in vars(target):
+    if inherited.get(_KEY) and source._spec.partial and _PRESET not in vars(target):
         vars(target).setdefault(_HOME, target.detach())
         as_term = source._spec.with_strides(target.stride())
         holder.rebind(target, moves.copy_as(target, as_term, buckets.CAUSE))

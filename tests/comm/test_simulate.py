@@ -3,6 +3,7 @@ import random
 import re
 import signal
 import sys
+import textwrap
 import threading
 import warnings
 
@@ -11,7 +12,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import hyper_dtensor as hd
-from harness import started
+from harness import python, started
 from hyper_dtensor.comm import group_of, meet, mesh_of, this_rank, threads
 
 
@@ -186,3 +187,21 @@ def test_a_rank_that_is_blocked_on_a_lock_is_named(monkeypatch, capsys):
     monkeypatch.setattr(threads, "STALL_SECONDS", 0.4)
     assert hd.simulate(body, x=2) == [True, False]
     assert f"Simulated rank 1 stands still at {__file__}" in capsys.readouterr().err
+
+
+def test_no_rank_is_still_ending_when_python_exits(tmp_path):
+    """Older torch frees a thread's objects after `join` has returned, and takes the GIL for it."""
+    script = """
+        import os, time
+        import hyper_dtensor as hd
+        from hyper_dtensor._compat import inherited
+
+        class Slow:
+            def __del__(self, sleep=time.sleep, write=os.write):
+                sleep(0.5)
+                write(1, b"freed")
+
+        inherited._CAN_REMOVE = False
+        hd.simulate(lambda mesh: inherited._set("slow", Slow()), dp=1)
+    """
+    assert python("-c", textwrap.dedent(script), cwd=tmp_path).stdout == "freed"

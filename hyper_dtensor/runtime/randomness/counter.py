@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_dtensor import _compat
+from hyper_dtensor._compat import inherited
 from hyper_dtensor.layout.spec import dense_strides
 from hyper_dtensor.rules.decision import positions
 from hyper_dtensor.runtime import buffers, holder
@@ -44,12 +44,12 @@ def shard_random(enabled: bool = True) -> Iterator[None]:
 
     The values depend on the seed but not on the layout. They are not those of one device.
     """
-    with _compat.inheriting(_KEY, enabled):
+    with inherited.setting(_KEY, enabled):
         yield
 
 
 def is_enabled() -> bool:
-    enabled = _compat.get_inherited(_KEY)
+    enabled = inherited.get(_KEY)
     return _FROM_ENVIRONMENT if enabled is None else bool(enabled)
 
 

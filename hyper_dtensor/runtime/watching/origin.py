@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hyper_dtensor import _compat
-from hyper_dtensor._compat import observing
+from hyper_dtensor._compat import inherited, observing
 from hyper_dtensor.comm.source import is_users, user_line
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.runtime.holder import Held
@@ -98,16 +98,16 @@ class _Trail(TorchFunctionMode):
 @contextlib.contextmanager
 def following() -> Iterator[None]:
     """Remember this thread's forward calls, so that `here` can name them during backward."""
-    before = _compat.get_inherited(_KEY)
+    before = inherited.get(_KEY)
     if before and not before.call:  # while it handles a call, a mode sees no others
         yield
         return
-    with _Trail() as trail, _compat.inheriting(_KEY, trail):
+    with _Trail() as trail, inherited.setting(_KEY, trail):
         yield
 
 
 def here() -> Place:
-    node, trail = _compat.current_node(), _compat.get_inherited(_KEY)
+    node, trail = _compat.current_node(), inherited.get(_KEY)
     if node and trail and not user_frame() and (place := trail.place_of(node)):
         return place
     return _place(_running_modules(), running_call())
@@ -115,7 +115,7 @@ def here() -> Place:
 
 def running_call() -> TorchCall | None:
     """The torch function that the user called, unless that is backward or isn't followed."""
-    trail = _compat.get_inherited(_KEY)
+    trail = inherited.get(_KEY)
     call = trail.call if trail and _compat.backward_id() < 0 else None
     return None if call is None or call.name in _GRAPH_CALLS else call
 
@@ -130,7 +130,7 @@ def _place(modules: list[nn.Module], call: TorchCall | None) -> Place:
 
 def gradient() -> str:
     """A name for the gradient that autograd is giving to a leaf."""
-    trail = _compat.get_inherited(_KEY)
+    trail = inherited.get(_KEY)
     known = trail and trail.leaves.get(id(getattr(_compat.current_node(), "variable", None)))
     if not known:
         return GRADIENT

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from hyper_dtensor import _compat
+from hyper_dtensor._compat import inherited
 from hyper_dtensor.plan.planner import Plan
 from hyper_dtensor.plan.route import Step
 from hyper_dtensor.rules.call import Call
@@ -51,20 +51,20 @@ everywhere: list[Observer] = []  # those that a thread starts with
 
 
 def observers() -> Sequence[Observer]:
-    found: Sequence[Observer] | None = _compat.get_inherited(_KEY)
+    found: Sequence[Observer] | None = inherited.get(_KEY)
     return everywhere if found is None else found
 
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """Watch this thread, and the backward passes that it starts."""
-    with _compat.inheriting(_KEY, (*observers(), observer)), observer.context():
+    with inherited.setting(_KEY, (*observers(), observer)), observer.context():
         yield
 
 
 def unobserved() -> contextlib.AbstractContextManager[None]:
     """For the tools' own work, which is no part of the program."""
-    return _compat.inheriting(_KEY, ())
+    return inherited.setting(_KEY, ())
 
 
 def carried() -> Callable[[int], contextlib.AbstractContextManager[None]]:
