@@ -55,7 +55,7 @@ def blank_results(schema: Schema, arguments: Mapping[str, Any], device: str) -> 
 def real_results(schema: Schema, arguments: Mapping[str, Any], device: str, blank: Any) -> Any:
     """The real kernel's results where `blank` may have other strides, or else None."""
     specs = [spec for _, _, spec in schema.walk(arguments, Spec)]
-    if schema.is_view or not schema.is_harmless or schema.has_tag("dynamic_output_shape"):
+    if schema.is_view or not schema.is_harmless:
         return None
     if symbolic.fake_mode_for([*((s.shape, s.strides) for s in specs), *arguments.values()]):
         return None

@@ -170,3 +170,12 @@ def test_results_from_overlapping_windows_have_one_devices_strides(placement):
     for windows in (x.unfold(1, 3, 1), x.unfold(0, 2, 1).unfold(1, 3, 1)):
         yield windows.tanh(), windows.clone(), windows.sort(1)[0], windows.roll(1, 1)
         yield windows.index_fill(1, torch.tensor([0]), 1.0)
+
+
+@pytest.mark.parametrize("layout", [("a", None), (None, "a"), (None, None)])
+@like_one_device(a=2)
+def test_overlapping_windows_as_indices_give_one_devices_strides(layout):
+    x = put(numbers(10, 6), layout)
+    for positions in (torch.arange(6), put(torch.arange(6), ("a",))):
+        for windows in (positions.unfold(0, 3, 1), positions.unfold(0, 2, 1).t()):
+            yield x[windows], x[:, windows], x[windows, windows]
