@@ -14,6 +14,7 @@ from hyper_dtensor.comm.failure import name_ranks
 from hyper_dtensor.comm.simulated import Simulation
 from hyper_dtensor.comm.start import device_kind, init_mesh, mesh_shape
 from hyper_dtensor.errors import ShardingError
+from hyper_dtensor.runtime import native
 from hyper_dtensor.runtime.watching import watch
 
 MAX_RANKS = 1024  # each is a thread
@@ -40,6 +41,7 @@ def simulate(
     size = math.prod(mesh_shape(axes, None))
     if size > MAX_RANKS:
         raise ShardingError(f"{', '.join(axes)}: at most {MAX_RANKS} ranks, not {size}")
+    native.prepare()  # here, because a rank that waits for the compiler would seem stuck
     carried = watch.carried()  # strict(), explain() and check() reach the ranks' threads
 
     def body() -> T:
