@@ -34,17 +34,18 @@ class Case(NamedTuple):
     large: bool = False
     new_tokens: int = 0  # to generate, instead of training
     new_lengths: bool = False  # each prompt is longer than all earlier texts, so shapes are new
+    rounds: int = 31  # more where the contenders are close, and fewer where a round is long
 
 
 CASES = [
-    Case("data parallel", {"dp": 4}),
-    Case("data parallel, large model", {"dp": 4}, large=True),
+    Case("data parallel", {"dp": 4}, rounds=151),
+    Case("data parallel, large model", {"dp": 4}, large=True, rounds=21),
     Case("fully sharded", {"dp": 4}, fully_sharded=True),
     Case("tensor parallel", {"tp": 4}),
     Case("2-D", {"dp": 2, "tp": 2}, fully_sharded=True),
-    Case("2-D, large model", {"dp": 2, "tp": 2}, fully_sharded=True, large=True),
-    Case("generation", {"tp": 4}, new_tokens=16),
-    Case("generation, new lengths", {"tp": 4}, new_tokens=16, new_lengths=True),
+    Case("2-D, large model", {"dp": 2, "tp": 2}, fully_sharded=True, large=True, rounds=11),
+    Case("generation", {"tp": 4}, new_tokens=16, rounds=5),
+    Case("generation, new lengths", {"tp": 4}, new_tokens=16, new_lengths=True, rounds=5),
 ]
 
 

@@ -79,7 +79,7 @@ def times(cases: list[Case], device: str, tiny: bool) -> dict[str, meters.Table]
     tables = _tables()
     for case, mesh in _meshes(cases, device):
         works = {name: build(case, name, mesh, tiny) for name in contenders(case)}
-        rounds = 1 if tiny else 11 if case.large else 5 if case.new_tokens else 31
+        rounds = 1 if tiny else case.rounds
         for name, seconds in meters.in_turns(works, rounds, settle=lambda: _by_rank(0)).items():
             tables["time"][case.name][name] = _median_of_slowest(seconds)
         _check_agreement(case, works)
