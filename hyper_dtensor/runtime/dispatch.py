@@ -19,7 +19,7 @@ from hyper_dtensor.rules.coded.embedding import goes_to_split_leaf
 from hyper_dtensor.rules.decision import Composite
 from hyper_dtensor.rules.schema import Schema, schema_of
 from hyper_dtensor.runtime import direct, gradients, holder, native
-from hyper_dtensor.runtime.aliasing import mixing, storage
+from hyper_dtensor.runtime.aliasing import conjugates, mixing, storage
 from hyper_dtensor.runtime.aliasing.cells import wait_for
 from hyper_dtensor.runtime.composite import CompositeRunner
 from hyper_dtensor.runtime.execute import Runner, counts_own_writes
@@ -96,7 +96,7 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
 def _describe(op: Op) -> _Op:
     schema = schema_of(op)
     by_type = [name in schema.by_type for name in schema.arguments]
-    handler = storage.handler(schema) or random.handler(schema)
+    handler = storage.handler(schema) or random.handler(schema) or conjugates.handler(schema)
     known = _ops[id(op)] = _Op(schema, by_type, handler, counts_own_writes(schema))
     return known
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_dtensor import _compat
+from hyper_dtensor.runtime.aliasing import conjugates
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
@@ -48,6 +49,8 @@ def install() -> list[Any]:
             lambda _, indices, *__: isinstance(indices, Held),
         ),
         _compat.intercept(aten.one_hot.default, _one_hot, lambda x, *_: isinstance(x, Held)),
+        _compat.intercept(aten.resolve_conj.default, torch.clone, conjugates.is_conjugate),
+        _compat.intercept(aten.resolve_neg.default, torch.clone, conjugates.is_negated),
         _compat.intercept(
             aten._has_compatible_shallow_copy_type.default,
             _can_become,

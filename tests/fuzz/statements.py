@@ -42,6 +42,7 @@ VIEWS = _lines("""
     {x}.contiguous()
     {x}{reinterpreted}
     {x}.conj()
+    {x}.resolve_conj()
 """)
 
 FUNCTIONS = _lines("""

@@ -206,6 +206,52 @@ def test_other_dtypes_and_conjugates():
     yield words
 
 
+CONJUGATES = {
+    "once": lambda z: z.conj(),
+    "twice": lambda z: z.conj().conj(),
+    "rows": lambda z: z.mH[1:],
+    "real": lambda z: z.conj()[1:].real,
+    "imag": lambda z: z.conj().imag[1:, 1:],
+    "imag, twice": lambda z: z.conj().conj().imag,
+    "negated": lambda z: z._neg_view(),
+    "negated imag": lambda z: z.conj().imag._neg_view(),
+}
+
+
+@pytest.mark.parametrize("name", CONJUGATES)
+@like_one_device()
+def test_resolving_a_view_copies_it_where_one_device_does(name):
+    z = put(numbers(4, 6, dtype=torch.complex64), ("dp", "tp"))
+    view = CONJUGATES[name](z)
+    resolved = view.resolve_conj(), torch.resolve_neg(view)
+    z.mul_(2)
+    yield z, view, resolved
+    for each in resolved:
+        each.add_(1)
+        yield z, view, resolved
+
+
+@pytest.mark.parametrize("name", CONJUGATES)
+@like_one_device()
+def test_only_a_resolved_view_takes_another_dtype(name):
+    view = CONJUGATES[name](put(numbers(4, 6, dtype=torch.complex64), ("dp", "tp")))
+    words = torch.int64 if view.is_complex() else torch.int32
+    yield (view + 1).view(words).shape, view.resolve_conj().resolve_neg().view(words).shape
+    yield torch.view_copy(view, words).shape
+    try:
+        yield view.view(words).shape
+    except RuntimeError:
+        yield "refused"
+
+
+@like_one_device()
+def test_gradients_pass_through_a_resolved_conjugate():
+    z = put(numbers(4, 6, dtype=torch.complex64), ("dp", "tp")).requires_grad_()
+    pairs = torch.view_as_real(z.conj().resolve_conj())
+    (pairs * numbers(2, seed=1) + z.conj().imag.resolve_neg()[..., None]).sum().backward()
+    yield z.grad
+
+
 @pytest.mark.parametrize("view", [name for name in VIEWS if name not in ("chunk", "unbind")])
 @like_one_device()
 def test_gradients_of_writes_to_views(view):

@@ -86,9 +86,10 @@ def is_linked(x: Tensor) -> bool:
     return isinstance(x, Held) and x._cell is not None and len(lineage(x._cell)) > 1
 
 
-def is_flipped(x: Held) -> bool:
-    """Whether `x` is a conjugate or negated view."""
-    return x._cell is not None and any(cell.state.link.flip for cell in lineage(x._cell)[:-1])
+def flips(x: Held) -> list[Callable[[Tensor], Tensor]]:
+    """The conjugations and negations between `x` and its base."""
+    copies = [] if x._cell is None else lineage(x._cell)[:-1]
+    return [cell.state.link.flip for cell in copies if cell.state.link.flip]
 
 
 def set_pending(cell: Cell, wait: Callable[[], None] | None) -> None:

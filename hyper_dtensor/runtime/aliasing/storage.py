@@ -14,9 +14,8 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.spec import dense_strides
 from hyper_dtensor.rules.schema import Schema, twin
 from hyper_dtensor.runtime import buffers, holder
-from hyper_dtensor.runtime.aliasing import alias, cells, reshaping
+from hyper_dtensor.runtime.aliasing import alias, cells, conjugates, reshaping
 from hyper_dtensor.runtime.aliasing.strided import as_strided, base_of, storage_bytes
-from hyper_dtensor.runtime.execute import linked_copy
 from hyper_dtensor.runtime.holder import Held
 from hyper_dtensor.runtime.moving import moves
 from hyper_dtensor.runtime.watching import watch
@@ -100,15 +99,6 @@ def _can_become(x: Tensor, other: Tensor) -> bool:
     return type(x) is type(other) and x.is_meta == other.is_meta
 
 
-def _flipped(flip: Callable[[Tensor], Tensor], x: Held) -> Held:
-    """A lazy conjugate or negation, as a linked copy that holds the real values."""
-    spec = x._spec
-    if any(op not in ("sum", "avg") for _, op in spec.partial):
-        spec = spec.reduced
-    shard = moves.moved(x, spec, watch.Cause(watch.outer_op("conj"), "it is not linear"))._local
-    return linked_copy(x, flip(buffers.compact(shard, shard)).expand(shard.shape), spec, flip)
-
-
 def _packed_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """Plain results, since recurrent layers read the memory of the batch sizes."""
     cause = watch.Cause("pack_padded_sequence", "it interleaves the sequences")
@@ -128,8 +118,8 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "is_set_to": _is_set_to,
     "is_same_size": lambda x, other: x.shape == other.shape,
     "_has_compatible_shallow_copy_type": _can_become,
-    "_conj": functools.partial(_flipped, torch.conj_physical),
-    "_neg_view": functools.partial(_flipped, torch.neg),
+    "_conj": conjugates.conjugated,
+    "_neg_view": conjugates.negated,
     "_pack_padded_sequence": _packed_sequence,
     "is_pinned": functools.partial(_on_shard, torch.ops.aten.is_pinned.default),
     "record_stream": functools.partial(_on_shard, torch.ops.aten.record_stream.default),

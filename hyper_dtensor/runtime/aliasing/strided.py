@@ -40,8 +40,8 @@ def as_strided(x: Held, size: Sequence[int], stride: Sequence[int], offset: int 
     torch.empty(0, device="meta").as_strided(size, stride, offset)  # checks signs and lengths
     if (tuple(size), offset) == (x.shape, start) and same_strides(size, stride, x.stride()):
         return _restrided(x, stride, offset)
-    if cells.is_flipped(x):
-        raise ShardingError("as_strided is not supported on a conjugate view; use resolve_conj()")
+    if cells.flips(x):
+        raise ShardingError("as_strided is not supported on a conjugate view; clone() it first")
     base, length = base_of(x), storage_length(size, stride)
     if traceable.is_graph_input(base) and (is_absolute or not base._spec.is_dense):
         raise ShardingError(
