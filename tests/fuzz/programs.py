@@ -103,9 +103,12 @@ def write(rng, meshes=MESHES):
         for _ in range(rng.randint(1, 2)):
             writer.attempt("{new} = {fresh}")
         length = rng.randint(6, 18)
-        for _ in range(200):
-            if len(writer.lines) < length:
-                writer.attempt(writer.template())
+        try:
+            for _ in range(200):
+                if len(writer.lines) < length:
+                    writer.attempt(writer.template())
+        except Unrepeatable:
+            return write(rng, meshes)
     names = list(writer.live)
     rng.shuffle(names)
     endings = [f"yield {n}, {n}.grad" if writer.has_gradients else f"yield {n}" for n in names]
@@ -124,6 +127,10 @@ def shrunk(program):
         except FAILURES:
             program = shorter
     return program
+
+
+class Unrepeatable(Exception):
+    """One device ran the lines only because the writer looked at the tensors in between."""
 
 
 class Writer:
@@ -145,8 +152,11 @@ class Writer:
     def replay(self):
         self.scope = dict(NAMES)
         torch.default_generator.manual_seed(0)
-        for code in self.done:
-            exec(code, self.scope)
+        try:
+            for code in self.done:
+                exec(code, self.scope)
+        except RuntimeError as error:
+            raise Unrepeatable from error
 
     def attempt(self, template):
         blanks = Blanks(self)
