@@ -73,7 +73,5 @@ def _through_out(schema: Schema, base: Op, *args: Any, **kwargs: Any) -> Any:
 def _copy_of_view(view: Op, *args: Any, **kwargs: Any) -> Any:
     if view is torch.ops.aten.view.default:  # view_copy accepts any strides
         args = (args[0].contiguous(), *args[1:])
-    elif view is torch.ops.aten.view.dtype:  # and conjugates
-        args = (args[0].clone(), *args[1:])
     result = view(*args, **kwargs)
     return unflatten(result, (t.clone() for t in flatten(result)))

@@ -47,11 +47,14 @@ def is_negated(x: Tensor) -> bool:
 
 
 def handler(schema: Schema) -> Callable[[Schema, dict[str, Any]], Any] | None:
-    return _check_reinterpreted if schema.name == "view.dtype" else None
+    return _reinterpreted if schema.name in ("view.dtype", "view_copy.dtype") else None
 
 
-def _check_reinterpreted(_: Schema, named: dict[str, Any]) -> Any:
-    """On one device the memory holds other values than the view shows."""
-    if is_conjugate(named["self"]) or is_negated(named["self"]):
+def _reinterpreted(schema: Schema, named: dict[str, Any]) -> Any:
+    """On one device the memory holds other values than the view shows, so only a copy will do."""
+    x = named["self"]
+    if not is_conjugate(x) and not is_negated(x):
+        return NotImplemented
+    if schema.is_view:
         raise RuntimeError("view(dtype) needs resolve_conj() or resolve_neg() on this view first")
-    return NotImplemented
+    return schema.run(named | {"self": x.clone()})
