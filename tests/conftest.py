@@ -32,6 +32,7 @@ import torch
 
 pytest.register_assert_rewrite("harness")
 
+import hyper_dtensor as hd  # noqa: E402
 from harness import Pool  # noqa: E402
 from hyper_dtensor.debug.simulate import simulate  # noqa: E402
 
@@ -62,6 +63,11 @@ def _paths(item):
     if item.nodeid.startswith("tests/integrations/"):  # its jobs share one launch
         return "1"
     return "00011"[zlib.crc32(item.nodeid.encode()) % 5]  # native replay has tests of its own too
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native") and not hd.replay_stats().native:
+        pytest.skip("the Python path is in use")
 
 
 def pytest_collection_finish():

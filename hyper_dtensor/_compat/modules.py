@@ -34,6 +34,18 @@ def contents_of(module: nn.Module) -> tuple[list[nn.Module], list[Any]]:
     return found, [x for x in parameters if x is not None]
 
 
+def members_of(modules: list[nn.Module]) -> list[Any]:
+    """A list that changes when one of them gains or loses a parameter or a child."""
+    found: list[Any] = []
+    for each in modules:
+        found += each._modules.values()
+        for name, x in each._parameters.items():
+            if x is not None:
+                found.append(name)
+        found.append(None)
+    return found
+
+
 def with_parameters(module: nn.Module, parameters: dict[str, Tensor]) -> Any:
     """A shallow copy of `module` that holds other tensors."""
     other = object.__new__(type(module))

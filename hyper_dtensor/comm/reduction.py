@@ -32,7 +32,7 @@ class Restated(NamedTuple):
 def restate(flat: Tensor, op: str, ranks: int, backend: Backend) -> Restated:
     """Complex sums become two values per element. Reads only the dtype, so all ranks agree."""
     dtype = flat.dtype
-    if op == "sum" and dtype in backend.reduces:
+    if dtype in backend.reduces and (op == "sum" or (dtype is torch.int64 and op == "max")):
         return Restated(flat, op)
     ordered = op in ("max", "min")
     if op not in OPS:
@@ -84,7 +84,10 @@ def _sortable(bits: Tensor) -> Tensor:
 
 def fold(pieces: Tensor, count: int, op: str) -> Tensor:
     """Reduce `count` equal pieces one by one, so that ranks on any processor get the same bits."""
-    first, *rest = pieces.view(count, pieces.numel() // count).unbind()
+    rows = pieces.view(count, pieces.numel() // count)
+    if op == "max" and not pieces.is_floating_point():  # exact in any order
+        return rows.amax(0)
+    first, *rest = rows.unbind()
     if first.itemsize < 4 and first.is_floating_point():  # rounded once, not at every piece
         return fold(pieces.float(), count, op).to(first.dtype)
     combine = _PAIRWISE[op]

@@ -15,7 +15,7 @@ from hyper_dtensor._compat import groups
 from hyper_dtensor.comm import captures, store_gather
 from hyper_dtensor.comm.backends import Backend
 from hyper_dtensor.comm.desync import PATIENCE, CallRecord, DesyncDetector
-from hyper_dtensor.comm.reduction import fold
+from hyper_dtensor.comm.reduction import fold, joined
 from hyper_dtensor.comm.shutdown import abandon
 from hyper_dtensor.comm.user_frames import user_line
 from hyper_dtensor.comm.watchdog import Watchdog
@@ -129,7 +129,7 @@ class ProcessGroupTransport(Transport):
         own, count = collective.input, len(self.ranks)
         if collective.kind != "all_reduce" or own.nbytes * count > self.backend.one_round_bytes:
             return None
-        sent = own.repeat(count)
+        sent = joined([own] * count)
         return Collective("all_to_all", collective.label, torch.empty_like(sent), sent, ([], []))
 
     def _launch(self, collective: Collective) -> Any:

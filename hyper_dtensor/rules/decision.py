@@ -106,12 +106,14 @@ class Composite:
     It gets every tensor as a `ShardedTensor`, and its results get one device's dtypes and strides.
     A `verbatim` function is torch's own definition of the op, and needs neither. With
     `for_any_sizes`, the rule's answer and the results' shapes depend on no operand's sizes, and
-    the ops that it calls find any misuse.
+    the ops that it calls find any misuse. With `totals`, the op gives two sums if it has those
+    arguments instead, and `function` returns their quotient and the second.
     """
 
     function: Callable[..., Any]
     verbatim: bool = False
     for_any_sizes: bool = False
+    totals: Mapping[str, int] | None = None
 
 
 Decision = Signature | Batch | Strategy | Composite

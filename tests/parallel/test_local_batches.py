@@ -411,3 +411,56 @@ def test_accumulating_saves_the_reductions():
         assert not report.collectives
 
     simulate(body, dp=2)
+
+
+class Reaching(nn.Module):
+    """Its forward reads a layer's weight, also in a part that is recomputed."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x):
+        x = self.layers[0](x) @ self.layers[1].weight
+        return checkpoint(
+            lambda x: self.layers[1](x @ self.layers[0].weight), x, use_reentrant=False
+        )
+
+
+def test_with_nothing_to_gather_the_model_may_use_any_of_its_weights():
+    def loss(model, index, step):
+        x = torch.ones(1 + index, 4) / (1 + index + step)
+        return (model(x) + model.layers[1](x)).square().mean()
+
+    simulate(lambda mesh: check(Reaching(), mesh, DP, loss=loss, micro=2), dp=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_warm_gradients_are_averaged_whatever_their_strides(dtype):
+    def loss(model, index, step):
+        x = torch.arange(8.0, dtype=dtype).view(2, 4) / (8 + index)
+        return model(x.t().contiguous().t() if (index + step) % 2 else x).sum()
+
+    def body(mesh):
+        reference = copy.deepcopy(
+            model := nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1)).to(dtype)
+        )
+        shard(model, mesh, DP)
+        for micro in (1, 1, 2, 1):
+            tolerance = 8 * torch.finfo(dtype).eps
+            options = {"micro": micro, "rtol": tolerance, "atol": tolerance}
+            assert_trains_alike(model, reference, mesh.get_rank(), 3, loss, **options)
+
+    simulate(body, dp=3)
+
+
+def test_ranks_that_come_to_use_different_parameters_are_told():
+    def body(mesh):
+        model = shard(Reaching(), mesh, DP)
+        for _ in range(2):
+            sum(layer(torch.ones(4)).sum() for layer in model.layers).backward()
+            model.zero_grad()
+        with pytest.raises(hd.ShardingError, match=r"(?s)different gradients.*0\.bias.*1\.bias"):
+            model.layers[mesh.get_rank()](torch.ones(4)).sum().backward()
+
+    simulate(body, dp=2)

@@ -149,6 +149,10 @@ class GatheredParams:
         for weight in self.weights:
             weight.show()
 
+    def await_gradients(self) -> None:
+        for weight in self.weights:
+            weight.await_gradient()
+
     def close(self) -> None:
         if self.is_open:
             self.is_open = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -62,7 +61,7 @@ class _Entry:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
         run = self._with_cast_inputs if self.casts_inputs else self.compiled or self.__wrapped__
-        if layer.running:
+        if layer.running or layer.is_covered:
             with mixed_precision.mixing(layer.schedule.options.dtype):
                 return run(*args, **kwargs)
         self.division.follow_changes()
@@ -176,7 +175,8 @@ _keep_writes = modules.uncompiled(Substitution.keep_writes)
 class _Division:
     """Which layer each module and parameter of a model belongs to.
 
-    A parameter belongs to the innermost layer that contains every module that holds it.
+    A parameter belongs to the innermost layer that contains every module that holds it. Where
+    nothing is gathered, the root has them all too, so that its call need not stop at each layer.
     """
 
     def __init__(
@@ -191,14 +191,14 @@ class _Division:
         self.layers: dict[nn.Module, Layer] = {}
         self.entries: dict[nn.Module, _Entry] = {}  # around each `forward`
         self.inner: dict[Layer, list[_Entry]] = {}
-        self.seen: list[tuple[nn.Module, tuple[Any, ...]]] = []
+        self.seen: tuple[list[nn.Module], list[Any]] = [], []
         self._divide({root, *chosen})
 
     @modules.uncompiled
     def follow_changes(self) -> None:
         """Between passes, take in the parameters and submodules that were added or removed."""
         is_between = not self.schedule.depth and _compat.backward_id() < 0
-        if is_between and any(_members(module) != members for module, members in self.seen):
+        if is_between and modules.members_of(self.seen[0]) != self.seen[1]:
             self.schedule.tidy()
             self._divide(())
 
@@ -235,7 +235,12 @@ class _Division:
             layer = paths[prefix][-1]
             has_weights = any(homes[x][-1] is layer for x in module.parameters())
             self._wrap(module, layer, has_weights)
-        self.seen = [(module, _members(module)) for module in self.root.modules()]
+        self.schedule.is_whole = self.schedule.options.are_aliases(slots)
+        if self.schedule.is_whole:
+            root = self.layers[self.root]
+            root.slots = list(slots.values())
+            self.inner[root] = [entry for each in self.inner.values() for entry in each]
+        self.seen = (found := list(self.root.modules())), modules.members_of(found)
 
     def _compile(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         """`Module.compile` for the innermost layers, whose weights are gathered between graphs."""
@@ -262,11 +267,6 @@ class _Division:
             entry = self.entries[module] = entry or _Entry(module, "forward", layer, self)
             entry.layer = layer
             self.inner[layer].append(entry)
-
-
-def _members(module: nn.Module) -> tuple[Any, ...]:
-    names = (name for name, x in modules.own_parameters(module).items() if x is not None)
-    return tuple(itertools.chain(names, modules.own_children(module).values()))
 
 
 def install(

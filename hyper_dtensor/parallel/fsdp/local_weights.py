@@ -16,7 +16,6 @@ from torch import Tensor
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import modules
 from hyper_dtensor.errors import ShardingError
-from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.parallel.batch_axes import BatchAxes
 from hyper_dtensor.parallel.fsdp import stand_in
 from hyper_dtensor.parallel.fsdp.gathered_params import GatheredParams
@@ -43,13 +42,13 @@ class _Local(Weight):
 
     seen: Any
 
-    def make_stand_in(self, seen: Tensor, batch: BatchAxes, offloader: Offloader | None) -> None:
+    def make_stand_in(self, seen: Tensor, gradient: _Gradient, log: GradientLog | None) -> None:
         source = self.source
         widening.mark_parameter(source)  # its memory may be newer than the plan
         self._shard, self._memory = source._local, wrapper.local_of(seen)
         self._tables = [(modules.own_parameters(each), name) for each, name in self.slot.holders]
-        gradient = _Gradient(self, batch, offloader)
-        self.seen, self.stand_in = seen, stand_in.make(source, seen, gradient)
+        direct = log and (log, self.slot.name)
+        self.seen, self.stand_in = seen, stand_in.make(source, seen, gradient, direct)
 
     def has_source(self) -> bool:
         x = self.source
@@ -75,6 +74,10 @@ class _Local(Weight):
             else:
                 x.data = self.seen
             stand_in.link(x, anew=True)
+
+    def meet_gradient(self) -> None:
+        if self.is_shown:
+            self.on_gradient(self)
 
     def is_seen_written(self) -> bool:
         """Whether the stand-in was written other than through its `.data`."""
@@ -102,7 +105,8 @@ class _Copy(_Local):
             spec = spec.with_dtype(dtype)
         super().__init__(slot, source, spec, offloader.device if offloader else source.device)
         # The counter is the copy's memory, so a plain layer's writes are counted too.
-        self.make_stand_in(self.copy if batch.inner else self._counter, batch, offloader)
+        seen = self.copy if batch.inner else self._counter
+        self.make_stand_in(seen, _Gradient(self, batch, offloader), None)
         self.is_guarded = batch.inner is not None
         with torch.inference_mode(False):
             self._data = vars(self.stand_in)["_data"] = self._counter.data
@@ -139,11 +143,15 @@ def _set_access_error(x: Tensor, message: str | None) -> None:
 class _Alias(_Local):
     """The layer reads and writes the parameter's own memory."""
 
-    def __init__(self, slot: Slot, source: ShardedTensorBase, batch: BatchAxes) -> None:
+    def __init__(self, slot: Slot, source: ShardedTensorBase, log: GradientLog) -> None:
         self.watch(slot, source, source._spec)
-        self.is_guarded = False
+        self.is_guarded, batch = False, log.batch
         with torch.inference_mode(False):
-            self.make_stand_in(batch.alias(source), batch, None)
+            gradient = _Gradient(self, batch, None)
+            self.make_stand_in(batch.alias(source), gradient, None if batch.inner else log)
+
+    def meet_gradient(self) -> None:
+        self.on_gradient(self)  # shown or not, as its native node logs it
 
     def is_written(self) -> bool:
         return False
@@ -164,7 +172,11 @@ class _Aliases(GatheredParams):
     def unshard(self) -> None:
         self.source_stamps = []
 
-    def _free(self, weights: Sequence[Weight]) -> None:
+    def reshard(self) -> None:
+        self.close()
+        self.source_stamps, self.is_kept = None, False
+
+    def await_gradients(self) -> None:
         pass
 
     @staticmethod
@@ -178,6 +190,7 @@ class GradientLog:
     def __init__(self, batch: BatchAxes) -> None:
         self.batch = batch
         self.made: list[str] = []
+        self.direct_pass = -1  # in which native nodes may wrap gradients: see csrc/stand_in.h
         self._unreduced: set[str] = set()
         if batch.count > 1 and widening.take_notes(batch.mesh):
             dispatch.forget_plans()
@@ -185,6 +198,8 @@ class GradientLog:
     def begin(self) -> None:
         """Call it before the pass has a reducer, so that the check precedes the last bucket."""
         self.made = []
+        if self.batch.count > 1 and not leaf_hooks.is_accumulating():
+            self.direct_pass = _compat.backward_id()
         _compat.after_backward(self._end)
 
     def note(self, weight: Weight) -> None:
@@ -206,7 +221,7 @@ class GradientLog:
 
 def gathered(
     sources: Sequence[tuple[Slot, ShardedTensorBase, bool]],
-    batch: BatchAxes,
+    log: GradientLog,
     dtype: torch.dtype | None,
     offloader: Offloader | None,
     on_start: Callable[[GatheredParams], None],
@@ -217,8 +232,9 @@ def gathered(
             "with local_batches=True, torch.func and forward-mode AD can follow a model's inputs, "
             "but not its parameters. Shard the model without it."
         )
+    batch = log.batch
     if offloader is None and all(_can_alias(x, batch, dtype) for _, x, _ in sources):
-        return _Aliases([_Alias(slot, x, batch) for slot, x, _ in sources], None, on_start)
+        return _Aliases([_Alias(slot, x, log) for slot, x, _ in sources], None, on_start)
     copies = [_Copy(slot, x, batch, dtype, offloader) for slot, x, _ in sources]
     return GatheredParams(copies, offloader, on_start)
 
@@ -236,12 +252,11 @@ class _Gradient:
     def __init__(self, weight: _Local, batch: BatchAxes, offloader: Offloader | None) -> None:
         self.weight, self.parameter = weakref.ref(weight), weight.source
         self.batch, self.offloader, self.is_alone = batch, offloader, batch.count == 1
-        self.usual: tuple[Any, Spec] | None = None  # a plain gradient's strides, and its result
 
     def __call__(self, grad: Tensor) -> Tensor:
         parameter = self.parameter
-        if (weight := self.weight()) and weight.is_shown:
-            weight.on_gradient(weight)
+        if weight := self.weight():
+            weight.meet_gradient()
         if self.offloader:
             home = parameter._spec.reduced.dense()
             return self.offloader.download(self.batch.averaged(grad), parameter, home)
@@ -251,10 +266,4 @@ class _Gradient:
             grad = grad.to(dtype, copy=True)
         elif grad.dtype is not dtype:
             grad = grad.to(dtype)
-        is_ordinary = type(grad) is Tensor and not (grad.requires_grad or grad.is_sparse)
-        if is_ordinary and self.usual and self.usual[0] == (grad.stride(), dtype):
-            return wrapper.new(grad, self.usual[1])
-        found: Any = self.batch.averaged(grad)
-        if is_ordinary and found._local is grad and not dtype.is_complex:
-            self.usual = (grad.stride(), dtype), found._spec
-        return found
+        return self.batch.averaged(grad)

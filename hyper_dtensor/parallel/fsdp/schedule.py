@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,6 +37,12 @@ class Options:
     cast_inputs: bool = True
     batch: BatchAxes | None = None  # with local batches
 
+    def are_aliases(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether the layers compute on plain tensors in the parameters' own memory."""
+        if not self.batch or self.batch.inner or self.dtype or self.offload:
+            return False
+        return all(x._spec.is_replicated for x in parameters if isinstance(x, ShardedTensorBase))
+
 
 class _Source(NamedTuple):
     """What a slot holds. A transformed one has a tangent, or is inside a `torch.func` wrapper."""
@@ -52,6 +58,7 @@ class Schedule:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.layers: list[Layer] = []
+        self.is_whole = False  # the first layer has the others' weights too
         self._reset()
 
     def _reset(self) -> None:
@@ -64,7 +71,7 @@ class Schedule:
         self.log = self.options.batch and local_weights.GradientLog(self.options.batch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"options": self.options, "layers": self.layers}
+        return {name: vars(self)[name] for name in ("options", "layers", "is_whole")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -93,6 +100,7 @@ class Schedule:
 
     def on_aliased_gradient(self, done: Weight) -> None:
         assert self.log
+        self.tidy_after_backward()
         self.log.note(done)
         if self.backward_id != _compat.backward_id():
             buckets.join(self.backward_id)
@@ -137,6 +145,15 @@ class Layer:
     def is_running(self) -> bool:
         return self.running is not None
 
+    @property
+    def is_covered(self) -> bool:
+        """Whether the root is running with this layer's weights."""
+        return self.schedule.is_whole and self.schedule.layers[0].is_running
+
+    @property
+    def may_take_memory(self) -> bool:
+        return self.latest.takes_memory if self.latest else not self.schedule.is_whole
+
     def __getstate__(self) -> dict[str, Any]:
         """Links to neighbours would make copying recurse through every layer."""
         return {name: vars(self)[name] for name in ("schedule", "slots", "enclosing")}
@@ -175,8 +192,8 @@ class Layer:
             if not is_transformed:
                 schedule.offload(x)
         dtype, offloader = schedule.options.dtype, schedule.offloader
-        if batch := schedule.options.batch:
-            gathered = local_weights.gathered(sources, batch, dtype, offloader, self._hold)
+        if schedule.log:
+            gathered = local_weights.gathered(sources, schedule.log, dtype, offloader, self._hold)
         else:
             weights = [
                 weight.weight_of(slot, x, None, None)  # see `cast_transformed`
@@ -255,8 +272,7 @@ class Layer:
             if self.schedule.offloader and not self.schedule.depth:
                 self.schedule.offloader.wait_for_uploads()
         else:  # its backward is next, so it stays open
-            for each in gathered.weights:
-                each.await_gradient()
+            gathered.await_gradients()
 
     def _prepare_forward(self) -> GatheredParams:
         schedule = self.schedule
@@ -270,11 +286,10 @@ class Layer:
         schedule.reshard_all_but(self, self.following)
         self._open(gathered := self.look())
         try:
-            for each in gathered.weights:  # the layer may call backward itself
-                each.await_gradient()
+            gathered.await_gradients()  # the layer may call backward itself
             following = self.following
             is_due = following and not following.is_running and (is_inner or not self.enclosing)
-            if following and is_due and (not following.latest or following.latest.takes_memory):
+            if following and is_due and following.may_take_memory:
                 following.look().start()
         except BaseException:
             gathered.close()
@@ -310,8 +325,7 @@ class Layer:
         if self.running in (None, gathered):
             self._open(gathered)
             gathered.backward_id = _compat.backward_id()
-            for each in gathered.weights:
-                each.await_gradient()
+            gathered.await_gradients()
         else:
             gathered.unshard()
         guess = self.preceding and self.preceding.latest

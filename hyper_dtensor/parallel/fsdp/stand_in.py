@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hyper_dtensor import _compat
 from hyper_dtensor._compat import autograd_graph, compiler, modules
+from hyper_dtensor.runtime import native
 from hyper_dtensor.runtime.core import streams, wrapper
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.protocols import compilation
@@ -54,6 +55,7 @@ else:  # dispatch knows a sharded stand-in by its `__base__`
 class StandIn(_Mixin):
     _parameter: Tensor
     _on_gradient: Callable[[Tensor], Tensor]  # gives what goes on to the parameter
+    _direct: tuple[Any, str] | None  # the GradientLog and the name that a native node needs
     _linked_for: object
 
     is_leaf = _shared("is_leaf")
@@ -130,7 +132,12 @@ compilation.keep_dynamo_out(StandIn)
 compilation.keep_dynamo_out(_Sharded)
 
 
-def make(parameter: Tensor, gathered: Tensor, on_gradient: Callable[[Tensor], Tensor]) -> Any:
+def make(
+    parameter: Tensor,
+    gathered: Tensor,
+    on_gradient: Callable[[Tensor], Tensor],
+    direct: tuple[Any, str] | None = None,
+) -> Any:
     """An alias of `gathered`. Its node holds `on_gradient` where no garbage collector looks."""
     x: Any
     kind: type
@@ -139,7 +146,7 @@ def make(parameter: Tensor, gathered: Tensor, on_gradient: Callable[[Tensor], Te
     else:
         with torch.inference_mode(False):
             x, kind = nn.Parameter(gathered, requires_grad=False), _Plain
-    vars(x).update(_parameter=parameter, _on_gradient=on_gradient, _linked_for=None)
+    vars(x).update(_parameter=parameter, _on_gradient=on_gradient, _direct=direct, _linked_for=None)
     x.__class__ = kind
     return x
 
@@ -152,7 +159,9 @@ def link(x: StandIn, *, anew: bool = False) -> None:
         vars(x)["_linked_for"] = wanted
         with torch.inference_mode(False), torch.enable_grad():
             Tensor.detach_(x)
-            if parameter.requires_grad:
+            if parameter.requires_grad and x._direct and native.extension:
+                native.extension.link_stand_in(x, parameter, x._on_gradient, *x._direct)
+            elif parameter.requires_grad:
                 _Link.apply([x], parameter)
                 autograd_graph.run_when_ready(_compat.tensor_base.grad_fn.__get__(x))
 

@@ -58,8 +58,10 @@ def nll_loss(call: Call) -> Decision | None:
     if call["self"].ndim == 1 or call.is_replicated:
         return signature(call, "each ... -> each ...")
     if call["reduction"] == MEAN:
-        is_wide = call["self"].dtype.itemsize >= 4  # else the results must be cast back
-        return Composite(functools.partial(_nll_mean, call.schema), is_wide, for_any_sizes=True)
+        mean = functools.partial(_nll_mean, call.schema)
+        if call["self"].dtype.itemsize < 4:  # the results must be cast back
+            return Composite(mean, for_any_sizes=True)
+        return Composite(mean, verbatim=True, totals={"reduction": SUM})
     if call["reduction"] == NONE and is_permuted(call["target"]):
         free = {"self": [0, *range(2, call["self"].ndim)], "target": range(call["target"].ndim)}
         call.correct_strides([free.get(operand.name, []) for operand in call.operands])

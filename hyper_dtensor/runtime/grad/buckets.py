@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,10 +65,10 @@ def _totals() -> dict[Hashable, int]:
     return found
 
 
-def _passes() -> Counter[Mesh]:
+def _passes() -> dict[Mesh, int]:
     """How many have ended on each mesh. Ranks may differ in other meshes, and in failed passes."""
-    found: Counter[Mesh] | None = comm.this_rank().get("backward passes")
-    return comm.this_rank().setdefault("backward passes", Counter()) if found is None else found
+    found: dict[Mesh, int] = comm.this_rank().setdefault("backward passes", {})
+    return found
 
 
 def _in_place_bytes(expected: int | None, sent: int) -> int:
@@ -108,7 +108,8 @@ class _Bucket:
     filler: Any = None  # the native one that is open
     filled: list[tuple[int, Any]] = field(default_factory=list)  # closed ones, by place in `jobs`
 
-    def stage(self, shard: Tensor, spec: Spec) -> Tensor:
+    def stage(self, shard: Tensor, route: GradRoute) -> Tensor:
+        spec = route.queued
         with _compat.below_autograd():
             if self.buffer is None and self.pool:
                 self.buffer = self.pool.take(shard.dtype, self.capacity // shard.itemsize)
@@ -117,6 +118,8 @@ class _Bucket:
                 self.buffer = self._grown(small)
             slot = self.buffer.as_strided(spec.local_shape, spec.local_strides, self.used)
             self._occupy(spec)
+            if route.divisor > 1:
+                return torch.div(shard, route.divisor, out=slot)
             return slot.copy_(shard)
 
     def _occupy(self, spec: Spec) -> None:
@@ -267,7 +270,7 @@ class Reducer:
         bucket.nbytes += nbytes
         if leaf is not None and bucket.buffer is None and shard.is_cpu:
             bucket.pool = buffer_pool.pool_for(leaf)
-        return bucket, bucket.stage(shard, route.queued) if route.buffer_key else shard
+        return bucket, bucket.stage(shard, route) if route.buffer_key else shard
 
     def _queue(
         self,
@@ -349,7 +352,7 @@ class Reducer:
         for key, first in self.firsts.items():
             _totals()[key.buffer, first] = self.sent.get(key, 0)
         for mesh in self.meshes:
-            _passes()[mesh] += 1
+            _passes()[mesh] = _passes().get(mesh, 0) + 1
         self._end()
 
     def _end(self) -> None:
@@ -365,7 +368,7 @@ class Reducer:
         else:
             for bucket in self.filling.values():
                 self.fillers += bucket.close_filler()
-            place = _passes()[grad._spec.mesh], self._count()
+            place = _passes().get(grad._spec.mesh, 0), self._count()
             if comm.roll_call(grad._spec.mesh, f"to_local() of a gradient {place}"):
                 return self.finish()
         raise ShardingError(

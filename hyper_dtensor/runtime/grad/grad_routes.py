@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from hyper_dtensor.layout.spec import Spec
 from hyper_dtensor.planner.route import Step, communicate, route
 from hyper_dtensor.runtime.collectives import launch
@@ -28,20 +30,32 @@ def _stages(steps: Sequence[Step]) -> list[Sequence[Step]]:
     return [steps[start:end] for start, end in itertools.pairwise([0, *cuts, len(steps)])]
 
 
+def _as_sum(step: Step) -> tuple[int, Step] | None:
+    """For an average, the number that divides its terms, and their sum. float16 would underflow."""
+    src = step.src
+    averaged = [axis for axis, op in src.partial if axis in step.axes and op == "avg"]
+    if not averaged or not src.dtype.is_floating_point or src.dtype == torch.float16:
+        return None
+    partial = tuple((axis, "sum" if axis in averaged else op) for axis, op in src.partial)
+    return src.mesh.count(averaged), step._replace(src=src.placed(src.dims, partial))
+
+
 class GradRoute:
     """How a gradient gets from `spec` to the layout `goal`, worked out once."""
 
     def __init__(self, spec: Spec, goal: Spec) -> None:
-        self.goal = goal
+        self.goal, self.divisor = goal, 1
         self.steps = rest = route(spec, goal)
         self.communicates = communicate(rest)
         self.cut: Step | None = None  # a slice, which is taken at once
         if rest and rest[0].kind == "slice":
             self.cut, spec, rest = rest[0], rest[0].dst, rest[1:]
+        is_staged = bool(rest) and rest[0].kind == "all_reduce"
+        if is_staged and (found := _as_sum(rest[0])):  # which saves a pass over the result
+            self.divisor, spec, rest = found[0], found[1].src, (found[1], *rest[1:])
         self.queued = spec  # its layout in the bucket
         self.stages = _stages(rest)  # the steps from there
         self.nbytes = aligned(spec.largest_nbytes)
-        is_staged = bool(rest) and rest[0].kind == "all_reduce"
         self.buffer_key = launch.fusion_key(rest[0]) if is_staged else None
         self.stays = is_staged and len(rest) == 1 and spec.order == goal.order
 
@@ -53,6 +67,7 @@ class Slot(NamedTuple):
     key: Hashable  # its route's buffer key, interned
     nbytes: int  # on the fullest rank
     length: int  # here
+    divisor: int
 
 
 @functools.lru_cache(4096)
@@ -61,7 +76,7 @@ def slot_of(spec: Spec) -> Slot | None:
     found = grad_route(spec, spec.reduced.dense())
     if not (spec.is_dense and found.communicates and found.stays) or found.cut:
         return None
-    return Slot(interned(found.buffer_key), found.nbytes, length(spec))
+    return Slot(interned(found.buffer_key), found.nbytes, length(spec), found.divisor)
 
 
 @functools.lru_cache(4096)

@@ -132,11 +132,15 @@ def recorder(runner: Runner | CompositeRunner, frame: Frame) -> Callable[[Any], 
     if extension is None:
         return None
     name = runner.schema.op.name()
-    if isinstance(runner, Runner):
+    if isinstance(runner, Runner) or runner.rule.totals:
         shards = flatten([frame.shards, *frame.keywords.values()])
-        if runner.plan.communicates and any(getattr(x, "is_meta", False) for x in shards):
+        communicates = not isinstance(runner, Runner) or runner.plan.communicates
+        if communicates and any(getattr(x, "is_meta", False) for x in shards):
             return None
-        recipe = recipes.recipe_of(runner)
+        if isinstance(runner, Runner):
+            recipe = recipes.recipe_of(runner)
+        else:
+            recipe = recipes.recipe_of_mean(runner.call, runner.rule.totals or {})
         recipe = recipe and recipe._replace(generalize=families.of_call(runner.call))
     elif not runner.is_implicit:
         return None

@@ -47,9 +47,10 @@ def of_call(call: Call) -> Generalize | None:
             name: map_leaves(lambda each, name=name: traced(name, each), value)  # type: ignore[misc]
             for name, value in call.arguments.items()
         }
-        plan = owned.plan(TracedCall(call, arguments))
-        recipe = recipes.recipe_of(Runner(plan)) if isinstance(plan, op_plan.OpPlan) else None
-        if recipe and isinstance(plan, op_plan.OpPlan) and schema.is_view:
+        plan = owned.plan(traced_call := TracedCall(call, arguments))
+        if not isinstance(plan, op_plan.OpPlan):
+            return recipes.recipe_of_mean(traced_call, plan.totals) if plan.totals else None
+        if (recipe := recipes.recipe_of(Runner(plan))) and schema.is_view:
             ints = list(_view_numbers(plan, tuple(shard_strides)))
             return recipe._replace(steps=[recipe.steps[0]._replace(ints=ints)])
         return recipe

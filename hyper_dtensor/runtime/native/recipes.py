@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from hyper_dtensor.layout.spec import Spec
-from hyper_dtensor.planner import route
+from hyper_dtensor.planner import owned, route
 from hyper_dtensor.planner.op_plan import OpPlan
 from hyper_dtensor.planner.tracing import Size
 from hyper_dtensor.rules.call import Call
@@ -30,8 +31,8 @@ _MAX_ARGUMENTS = 64
 Kind = enum.IntEnum(
     "Kind",
     "NARROW PACK ZEROS BLANK COLLECTIVE REMEMBER SET_BOOL SET_INT SET_INTS LOCATE_ROWS "
-    "LOCATE_CLASSES RUN_KERNEL SKIP_KERNEL MASK_ROWS COUNT_WRITES BUMP_VERSIONS WRAP COPY "
-    "SHARE TAKE_VIEW TAKE_VIEWS RETURN_SELF DECOMPOSE",
+    "LOCATE_CLASSES RUN_KERNEL SKIP_KERNEL MASK_ROWS DIVIDE_TOTALS COUNT_WRITES BUMP_VERSIONS WRAP "
+    "COPY SHARE TAKE_VIEW TAKE_VIEWS RETURN_SELF DECOMPOSE",
     start=0,
 )
 
@@ -90,6 +91,26 @@ def recipe_of(runner: Runner) -> Recipe | None:
         found.append(NativeStep(Kind.BUMP_VERSIONS))
     combines_losses = isinstance(runner.steps[-1], steps.NoteLosses)
     return recipe(runner.call, found)._replace(combines_losses=combines_losses)
+
+
+def recipe_of_mean(call: Call, totals: Mapping[str, int]) -> Recipe | None:
+    """Of a `Composite` with those `totals`, which one collective reduces."""
+    summing = copy.copy(call)
+    summing.arguments = {**call.arguments, **totals}
+    plan = owned.plan(summing)
+    found = recipe_of(Runner(plan)) if isinstance(plan, OpPlan) else None
+    if not found or found.combines_losses:
+        return None
+    *before, last = found.steps
+    total, count = last.specs
+    if not total or total is not count or not total.partial:
+        return None
+    both = Spec.replicated(call.mesh, (2,), (1,), total.dtype)
+    label = functools.partial(observers.outer_op, call.schema.packet)
+    move, *more = _moved(0, route.route(both.placed(both.dims, total.partial), both), label, False)
+    before[:0] = (_set(call.schema, *argument) for argument in totals.items())
+    after = move._replace(kind=Kind.DIVIDE_TOTALS), last._replace(specs=[total.reduced] * 2)
+    return None if more else found._replace(steps=[*before, *after])
 
 
 def recipe_of_move(source: Spec, goal: Spec, label: str, copies: bool) -> Recipe | None:

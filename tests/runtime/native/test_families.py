@@ -22,11 +22,7 @@ aten = torch.ops.aten
 SEED = int(os.environ.get("FUZZ_SEED", 0))
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 6, 7, 8, 8, 9, 12, 12]
 
-
-@pytest.fixture(autouse=True)
-def _needs_native():
-    if not hd.replay_stats().native:
-        pytest.skip("the Python path is in use")
+pytestmark = pytest.mark.native
 
 
 class InPython(TorchDispatchMode):

@@ -17,11 +17,7 @@ LAYOUTS = {
     "both split": (("x", None, None), ("x", None)),
 }
 
-
-@pytest.fixture(autouse=True)
-def needs_native():
-    if not hd.replay_stats().native:
-        pytest.skip("the Python path is in use")
+pytestmark = pytest.mark.native
 
 
 def operands(mesh, name="batch", rows=4):

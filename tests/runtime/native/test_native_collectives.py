@@ -12,11 +12,7 @@ from hyper_dtensor.runtime.collectives import launch
 ROWS, COLUMNS, WHOLE = ("x", None), (None, "x"), (None, None)
 IDS = torch.tensor([[0, 6, 3], [3, 2, 5]])
 
-
-@pytest.fixture(autouse=True)
-def _needs_native():
-    if not hd.replay_stats().native:
-        pytest.skip("the Python path is in use")
+pytestmark = pytest.mark.native
 
 
 def into(x, placements):
@@ -35,6 +31,9 @@ PROGRAMS = {
     "embedding": (ROWS, WHOLE, lambda x, w: F.embedding(IDS, x).relu()),
     "lookups": (COLUMNS, WHOLE, lambda x, w: (x.gather(1, IDS), x.index_select(1, IDS[0].int()))),
     "loss": (COLUMNS, WHOLE, lambda x, w: F.nll_loss(x[:6], IDS.view(-1), reduction="none")),
+    "mean loss": (ROWS, WHOLE, lambda x, w: F.nll_loss(x[:6], IDS.view(-1), ignore_index=3)),
+    "weighted mean": (ROWS, WHOLE, lambda x, w: F.nll_loss(x[:6], IDS.view(-1), w[0].detach() + 9)),
+    "mean over classes": (COLUMNS, WHOLE, lambda x, w: F.nll_loss(x[:6], IDS.view(-1))),
     "ignored class": (
         COLUMNS,
         WHOLE,
@@ -73,7 +72,7 @@ def test_warm_collectives_do_not_enter_python(name, monkeypatch):
     assert hd.replay_stats().misses - between == between - before
 
 
-@pytest.mark.parametrize("name", ["remembered", "all_gather", "copies"])
+@pytest.mark.parametrize("name", ["remembered", "all_gather", "copies", "mean loss"])
 def test_one_rank_alone_may_explain_warm_collectives(name):
     def body(mesh):
         x, w = operands(mesh, name, 8)

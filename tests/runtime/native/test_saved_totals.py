@@ -31,10 +31,8 @@ def test_gradients_are_one_devices():
     hd.simulate(body, x=2)
 
 
+@pytest.mark.native
 def test_the_term_is_freed_with_its_tensor_and_a_write_is_still_noticed():
-    if not hd.replay_stats().native:
-        pytest.skip("the Python path is in use")
-
     def body(mesh):
         _, (x, weight) = operands(mesh)
         for is_warm in (False, True):

@@ -17,11 +17,6 @@ from llama import Config, Llama, next_token_loss
 ROWS, WHOLE = ("x", None), (None, None)
 
 
-def needs_native():
-    if not hd.replay_stats().native:
-        pytest.skip("the Python path is in use")
-
-
 def in_place(x, y, w):
     return x.clone().add_(y, alpha=2).mul_(0.5)
 
@@ -67,9 +62,8 @@ def test_warm_ops_give_one_devices_results(name, rows):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.native
 def test_warm_ops_do_not_enter_python(name):
-    needs_native()
-
     def body(mesh):
         x, y = (hd.randn(6, 6, device_mesh=mesh, placements=ROWS) for _ in range(2))
         w = hd.randn(4, 6, device_mesh=mesh)
@@ -83,8 +77,8 @@ def test_warm_ops_do_not_enter_python(name):
     hd.simulate(body, x=3)
 
 
+@pytest.mark.native
 def test_a_warm_transformer_step_enters_python_only_to_communicate(monkeypatch):
-    needs_native()
     state, real = threading.local(), tensor.dispatch
 
     class Count(observers.Observer):
@@ -236,8 +230,8 @@ def test_modes_and_other_subclasses_still_see_warm_ops():
     hd.simulate(body, x=1)
 
 
+@pytest.mark.native
 def test_the_native_cache_is_bounded(monkeypatch):
-    needs_native()
     monkeypatch.setattr(native, "MAX_RECIPES", 8)
 
     def body(mesh):

@@ -1,6 +1,9 @@
 // The C++ form of the common case in buckets.py: copy a gradient into the bucket that is filling.
 #pragma once
 
+#include <ATen/ScalarOps.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/div.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -100,8 +103,8 @@ class BucketFiller {
     if (found.is_none()) {
       term.slot.key = py::none();
     } else {
-      std::tie(term.slot.key, term.slot.nbytes, term.slot.length) =
-          found.cast<std::tuple<py::object, int64_t, int64_t>>();
+      std::tie(term.slot.key, term.slot.nbytes, term.slot.length, term.slot.divisor) =
+          found.cast<std::tuple<py::object, int64_t, int64_t, int64_t>>();
     }
   }
 
@@ -114,6 +117,18 @@ class BucketFiller {
     return notes && (!*notes || !PyDict_Size(*notes));
   }
 
+  // As _Bucket.stage does. For a small shard, setting up torch's kernel takes longer than the copy.
+  static void put(const at::Tensor& shard, const Spec& term, at::Tensor& slot) {
+    if (term.slot.divisor > 1) {
+      at::div_out(slot, shard, at::native::wrapped_scalar_tensor(term.slot.divisor));
+    } else if (shard.key_set() == slot.key_set() && shard.is_cpu() && shard.strides() == slot.strides() &&
+               shard.numel() && shard.numel() < at::internal::GRAIN_SIZE) {
+      std::memcpy(slot.mutable_data_ptr(), shard.const_data_ptr(), shard.nbytes());
+    } else {
+      slot.copy_(shard);
+    }
+  }
+
   // As Reducer.place does.
   bool stage(Sharded& x) {
     const SpecPtr term = x.spec, goal = term->reduced;
@@ -121,7 +136,7 @@ class BucketFiller {
     at::Tensor slot = window(buffer_, goal->local_sizes, goal->local_strides, used_);
     {
       at::AutoDispatchBelowADInplaceOrView below;
-      slot.copy_(x.local);
+      put(x.local, *term, slot);
       if (const int64_t gap = term->slot.length - slot.numel()) {
         window(buffer_, {gap}, {1}, used_ + slot.numel()).zero_();
       }

@@ -47,11 +47,12 @@ struct Family {
   // Whether it gives its own example back. This makes no Spec, which might be a wrong one.
   bool reproduces(c10::IntArrayRef inputs) const {
     std::vector<int64_t> values, wanted;
-    auto want = [&](const Ints& some) { wanted.insert(wanted.end(), some.begin(), some.end()); };
+    auto want = [&](c10::IntArrayRef some) { wanted.insert(wanted.end(), some.begin(), some.end()); };
     for (const Step& step : example->steps) {
       for (const SpecPtr& spec : step.specs) {
         if (!spec) continue;
-        for (auto* some : {&spec->numbers, &spec->sizes, &spec->local_sizes, &spec->local_strides}) want(*some);
+        want(spec->numbers);
+        for (auto* some : {&spec->sizes, &spec->local_sizes, &spec->local_strides}) want(*some);
       }
       want(step.ints);
     }

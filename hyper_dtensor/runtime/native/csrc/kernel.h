@@ -27,7 +27,7 @@ inline bool is_sharded(const at::Tensor& x) { return Sharded::of(x); }
 
 inline bool is_tracked(const at::Tensor& x) {
   if (!x.unsafeGetTensorImpl()->autograd_meta()) return false;
-  return (c10::GradMode::is_enabled() && x.requires_grad()) || x._fw_grad(0).defined();
+  return (c10::GradMode::is_enabled() && x.requires_grad()) || has_tangent(x);
 }
 
 // Whether nothing but autograd comes between a call with these keys and Python.

@@ -5,12 +5,6 @@
 
 namespace hd {
 
-inline std::vector<SpecPtr> specs_of(py::handle objects) {
-  std::vector<SpecPtr> found;
-  for (py::handle each : objects) found.push_back(each.is_none() ? nullptr : Spec::of(each));
-  return found;
-}
-
 // Views are replayed from where this call's results lie in its input.
 inline bool learn_views(Step& step, const Call& call, py::handle result) {
   const Sharded* x = call.operands[0].sharded;
@@ -55,7 +49,7 @@ inline void learn(Op& op, c10::ArrayRef<c10::IValue> arguments, SpecPtr goal, py
                 facts.attr("asks_autograd").cast<bool>()};
     op.status = Op::DESCRIBED;
   }
-  const std::vector<SpecPtr> inputs = specs_of(given.attr("inputs"));
+  const Specs inputs = specs_of(given.attr("inputs"));
   Call call;
   call.goal = std::move(goal);
   call.planned = inputs;
@@ -72,7 +66,7 @@ inline void learn(Op& op, c10::ArrayRef<c10::IValue> arguments, SpecPtr goal, py
     Step step{Step::Kind(item.attr("kind").cast<int>()), item.attr("number").cast<size_t>(),
               specs_of(item.attr("specs")), ints(item.attr("ints"))};
     if (step.takes_views() && !learn_views(step, call, result)) return;
-    if (step.kind == Step::COLLECTIVE) {
+    if (!item.attr("function").is_none()) {
       step.function = std::make_shared<Function>();
       step.function->object = item.attr("function");
       recipe->communicates = true;

@@ -34,11 +34,9 @@ struct Direct {
     if (!recipe) return {};
     c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
     prepare_operands(*recipe, call);
-    return wrapped(call.operands[0].shard().mm(call.operands[1].shard()), recipe->steps.back().specs.at(0));
+    return wrapped(call.operands[0].shard().mm(call.operands[1].shard()), recipe->steps.back().specs[0]);
   }
 };
-
-inline bool has_tangent(const at::Tensor& x) { return x._fw_grad(0).defined(); }
 
 inline Ints as_matrix(c10::IntArrayRef sizes) {
   return {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()};

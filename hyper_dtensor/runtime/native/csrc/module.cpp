@@ -7,6 +7,7 @@
 #include "pipeline.h"
 #include "random.h"
 #include "replay.h"
+#include "stand_in.h"
 
 namespace hd {
 namespace {
@@ -104,7 +105,7 @@ PyObject* get_attribute(PyObject* self, char* name) {
 
 void install(py::handle cls, py::handle observed) {
   static PyGetSetDef fields[3];
-  is_observed = observed.inc_ref().ptr();
+  observer_test = observed.inc_ref().ptr();
   tensor_class = reinterpret_cast<PyTypeObject*>(cls.inc_ref().ptr());
   tensor_class->tp_getattr = get_attribute;
   for (intptr_t i = 0; i < 3; ++i) {
@@ -201,6 +202,7 @@ PYBIND11_MODULE(hyper_dtensor_native, m) {
   m.def("factors_of", torch::wrap_pybind_function(factors_of));
   m.def("skip", skip);
   m.def("pass_gradient_to", pass_gradient_to);
+  m.def("link_stand_in", link_stand_in);
   m.def("new", [](const at::Tensor& local, py::handle spec, int64_t offset) {
     return to_python(Sharded::fresh(local, spec_for(local, spec), offset));
   });

@@ -24,7 +24,7 @@ inline at::Tensor absent(const SpecPtr& spec, const at::Tensor& anchor) {
 // As _Skip in parallel/pipeline/skipping.py.
 class SkipBackward : public torch::autograd::Node {
  public:
-  SkipBackward(py::handle fetch, const std::vector<SpecPtr>& results, at::Tensor anchor, at::TensorList inputs)
+  SkipBackward(py::handle fetch, const Specs& results, at::Tensor anchor, at::TensorList inputs)
       : Node(torch::autograd::collect_next_edges(inputs)), results_(results), anchor_(std::move(anchor)) {
     fetch_.object = py::reinterpret_borrow<py::object>(fetch);
     for (const at::Tensor& x : inputs) inputs_.push_back(Sharded::of(x)->spec);
@@ -50,7 +50,7 @@ class SkipBackward : public torch::autograd::Node {
 
  private:
   Function fetch_;
-  std::vector<SpecPtr> results_, inputs_;
+  Specs results_, inputs_;
   at::Tensor anchor_;
 };
 
@@ -59,8 +59,7 @@ inline py::object skip(py::handle fetch, const py::list& specs, const at::Tensor
                        const std::vector<at::Tensor>& inputs) {
   auto is_usual = [](const at::Tensor& x) { return Sharded::of(x) && Sharded::of(x)->spec->is_dense; };
   if (inputs.empty() || is_mode_active() || !std::ranges::all_of(inputs, is_usual)) return py::none();
-  std::vector<SpecPtr> results;
-  for (py::handle each : specs) results.push_back(Spec::of(each));
+  const Specs results = specs_of(specs);
   const auto node = make_node<SkipBackward>(fetch, results, anchor, inputs);
   py::list found;
   for (const SpecPtr& spec : results) {

@@ -1,14 +1,21 @@
 // The C++ interpreter of a plan's steps. execution/steps.py has the Python one.
 #pragma once
 
+#include <ATen/TensorOperators.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/stack.h>
 
 #include "key.h"
 
 namespace hd {
 
 // Python's test of whether something must be told of collectives, as explain() must.
-inline PyObject* is_observed = nullptr;
+inline PyObject* observer_test = nullptr;
+
+inline bool is_observed() {
+  Gil gil;
+  return checked(PyObject_CallNoArgs(observer_test)).ptr() != Py_False;
+}
 
 struct Function {
   py::object object;
@@ -19,11 +26,11 @@ struct Function {
 struct Step {
   enum Kind {
     NARROW, PACK, ZEROS, BLANK, COLLECTIVE, REMEMBER, SET_BOOL, SET_INT, SET_INTS, LOCATE_ROWS,
-    LOCATE_CLASSES, RUN_KERNEL, SKIP_KERNEL, MASK_ROWS, COUNT_WRITES, BUMP_VERSIONS, WRAP, COPY,
-    SHARE, TAKE_VIEW, TAKE_VIEWS, RETURN_SELF, DECOMPOSE
+    LOCATE_CLASSES, RUN_KERNEL, SKIP_KERNEL, MASK_ROWS, DIVIDE_TOTALS, COUNT_WRITES, BUMP_VERSIONS, WRAP,
+    COPY, SHARE, TAKE_VIEW, TAKE_VIEWS, RETURN_SELF, DECOMPOSE
   } kind;
-  size_t number;               // of an operand, or of an argument
-  std::vector<SpecPtr> specs;  // for WRAP, null leaves a result as it is
+  size_t number;  // of an operand, or of an argument
+  Specs specs;    // for WRAP, null leaves a result as it is
   Ints ints;
   std::shared_ptr<Function> function;
 
@@ -121,6 +128,7 @@ struct Frame {
       case Step::RUN_KERNEL: return run_kernel();
       case Step::SKIP_KERNEL: return give(blank(*step.specs[0], shard(step)).zero_());
       case Step::MASK_ROWS: return mask_rows(n[0]);
+      case Step::DIVIDE_TOTALS: return divide_totals(step);
       case Step::COUNT_WRITES: return call.count_writes();
       case Step::BUMP_VERSIONS: return bump_versions();
       case Step::WRAP: return wrap(step.specs);
@@ -157,6 +165,14 @@ struct Frame {
     const at::Tensor& out = stack[base].toTensor();
     while (trailing--) elsewhere.unsqueeze_(-1);
     out.masked_fill_(elsewhere.to(out.device()), -0.0);
+  }
+
+  // As `_nll_mean` does in rules/coded/losses.py.
+  void divide_totals(const Step& step) {
+    const at::Tensor both = exchanged(at::stack({stack[base].toTensor(), stack[base + 1].toTensor()}), step);
+    const at::Tensor weight = window(both, {}, {}, both.storage_offset() + 1);
+    stack[base] = window(both, {}, {}, both.storage_offset()) / weight;
+    stack[base + 1] = weight;
   }
 
   void give(c10::IValue result) {
@@ -206,7 +222,7 @@ struct Frame {
     }
   }
 
-  void wrap(const std::vector<SpecPtr>& specs) {
+  void wrap(const Specs& specs) {
     size_t next = 0;
     auto one = [&](c10::IValue value) -> c10::IValue {
       TORCH_CHECK(next < specs.size(), "an op returned more tensors than its rule describes");
@@ -226,7 +242,7 @@ struct Frame {
 
 struct Recipe {
   c10::SmallVector<uint64_t, 16> key;
-  std::vector<SpecPtr> inputs;  // keeps the addresses in the key taken
+  Specs inputs;  // keeps the addresses in the key taken
   std::vector<Step> steps;
   bool communicates = false, combines_losses = false;
   bool is_derived = false;  // from a family, which can give it again
@@ -262,10 +278,10 @@ struct Recipe {
     if (!communicates) return true;
     Gil gil;
     for (const Step& step : steps) {
-      if (step.kind == Step::COLLECTIVE && call.operands[step.number].shard().is_meta()) return false;
+      if (step.function && call.operands[step.number].shard().is_meta()) return false;
       if (step.kind == Step::REMEMBER && !may_remember(*call.operands[step.number].sharded)) return false;
     }
-    return checked(PyObject_CallNoArgs(is_observed)).ptr() == Py_False;
+    return !is_observed();
   }
 
   void run(const c10::OperatorHandle* op, Call& call, size_t count, torch::jit::Stack& stack) const {

@@ -21,15 +21,13 @@ class SavedTotals {
 
   // Observers name operands by their identity.
   static bool may_replace() {
-    if (!c10::GradMode::is_enabled() || at::SavedTensorDefaultHooks::get_hooks()) return false;
-    Gil gil;
-    return checked(PyObject_CallNoArgs(is_observed)).ptr() == Py_False;
+    return c10::GradMode::is_enabled() && !at::SavedTensorDefaultHooks::get_hooks() && !is_observed();
   }
 
   void replace(c10::IValue& argument) {
     if (!argument.isTensor() || !is_large_term(argument.toTensor())) return;
     const at::Tensor& tensor = argument.toTensor();
-    if (!tensor.grad_fn() || tensor._fw_grad(0).defined()) return;
+    if (!tensor.grad_fn() || has_tangent(tensor)) return;
     const auto known = std::ranges::find_if(aliases_, [&](const auto& each) { return each.first.is_same(tensor); });
     argument = known != aliases_.end() ? known->second : aliases_.emplace_back(tensor, alias_of(tensor)).second;
   }

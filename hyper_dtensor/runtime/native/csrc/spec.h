@@ -2,11 +2,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <memory>
-#include <string>
-#include <unordered_map>
 
 namespace hd {
 
@@ -61,12 +61,15 @@ struct Reader {
 
 class Spec;
 using SpecPtr = std::shared_ptr<Spec>;
+using Specs = c10::SmallVector<SpecPtr, 2>;
 
 // There is one for each form and numbers, so its address can be a key. Methods need the GIL.
 class Spec : public std::enable_shared_from_this<Spec> {
  public:
   py::object form;
-  Ints numbers, sizes, strides, local_sizes, local_strides;
+  using Numbers = c10::SmallVector<int64_t, 12>;
+  Numbers numbers;
+  Ints sizes, strides, local_sizes, local_strides;
   caffe2::TypeMeta dtype;
   size_t nbytes = 0;
   bool is_split = false, is_dense = false;
@@ -75,7 +78,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
   // A grad_routes.Slot, once a bucket has asked for it. `key` is None if there is none.
   struct {
     py::object key;
-    int64_t nbytes, length;
+    int64_t nbytes, length, divisor;
   } slot;
 
   static SpecPtr of(py::handle object) {
@@ -138,28 +141,30 @@ class Spec : public std::enable_shared_from_this<Spec> {
  private:
   py::object object_;
 
-  template <class Key>
-  using Table = std::unordered_map<Key, std::weak_ptr<Spec>>;
+  // Flat, with no small allocations that last. In glibc's heap those would keep the memory of freed
+  // tensors from merging, and so from serving the next and larger ones.
+  using Content = std::tuple<PyObject*, Numbers>;
+  struct ContentHash {
+    size_t operator()(const Content& key) const {
+      return c10::get_hash(std::get<0>(key), c10::IntArrayRef(std::get<1>(key)));
+    }
+  };
 
-  static Table<PyObject*>& by_object() {
-    static auto* found = new Table<PyObject*>;
+  static ska::flat_hash_map<PyObject*, std::weak_ptr<Spec>>& by_object() {
+    static auto* found = new std::remove_reference_t<decltype(by_object())>;
     return *found;
   }
 
-  static Table<std::string>& by_content() {
-    static auto* found = new Table<std::string>;
+  static ska::flat_hash_map<Content, std::weak_ptr<Spec>, ContentHash>& by_content() {
+    static auto* found = new std::remove_reference_t<decltype(by_content())>;
     return *found;
   }
 
-  template <class Key>
-  static void erase_if_expired(Table<Key>& table, const Key& key) {
+  static void erase_if_expired(auto& table, const auto& key) {
     if (auto it = table.find(key); it != table.end() && it->second.expired()) table.erase(it);
   }
 
-  static std::string content(py::handle form, c10::IntArrayRef numbers) {
-    std::string bytes(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
-    return bytes.append(reinterpret_cast<const char*>(&form.ptr()), sizeof(PyObject*));
-  }
+  static Content content(py::handle form, c10::IntArrayRef numbers) { return {form.ptr(), Numbers(numbers)}; }
 
   static SpecPtr find(py::handle form, c10::IntArrayRef numbers) {
     const auto it = by_content().find(content(form, numbers));
@@ -179,7 +184,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
 
   void measure(c10::IntArrayRef own, c10::IntArrayRef shape, c10::IntArrayRef local,
                c10::IntArrayRef steps) {
-    numbers = Ints(own);
+    numbers = Numbers(own);
     sizes = Ints(shape);
     strides = Ints(own.slice(own.size() - shape.size()));
     local_sizes = Ints(local);
@@ -191,5 +196,11 @@ class Spec : public std::enable_shared_from_this<Spec> {
     nbytes = length * dtype.itemsize();
   }
 };
+
+inline Specs specs_of(py::handle objects) {
+  Specs found;
+  for (py::handle each : objects) found.push_back(each.is_none() ? nullptr : Spec::of(each));
+  return found;
+}
 
 }  // namespace hd

@@ -43,6 +43,8 @@ inline void adopt(const at::Tensor& tensor) {
   Py_DECREF(object);  // the tensor keeps it alive
 }
 
+inline bool has_tangent(const at::Tensor& x) { return x._fw_grad(0).defined(); }
+
 inline bool is_mode_active() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
 struct WrapperStorage final : c10::StorageImpl, Recycled<WrapperStorage> {

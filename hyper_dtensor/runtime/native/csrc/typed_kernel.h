@@ -146,8 +146,7 @@ class TypedKernel<Result(Args...)> : public c10::OperatorKernel {
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       if (op_.facts.is_view) {
         at::Tensor view = only_view(recipe, call);
-        Gil gil;
-        adopt(view);
+        shown(view);
         return view;
       }
     }
@@ -172,11 +171,9 @@ class TypedKernel<Result(Args...)> : public c10::OperatorKernel {
   }
 
   static void wrap(c10::ArrayRef<at::Tensor*> results, const Step& step) {
-    for (size_t i = 0; i < results.size(); ++i) *results[i] = wrapped(std::move(*results[i]), step.specs.at(i));
-    Gil gil;
-    for (at::Tensor* result : results) {
-      if (Sharded::of(*result)) adopt(*result);
-    }
+    TORCH_CHECK(results.size() <= step.specs.size(), "an op returned more tensors than its rule describes");
+    for (size_t i = 0; i < results.size(); ++i) *results[i] = wrapped(std::move(*results[i]), step.specs[i]);
+    for (at::Tensor* result : results) shown(*result);
   }
 };
 
