@@ -341,6 +341,8 @@ class Blanks:
     def reinterpreted(self):
         if self.tensor.is_inference():  # torch would forget that, and allow writes
             return ""
+        if self.tensor.shape[-1:] == (1,):  # its stride decides, and may differ: see docs/limits.md
+            return ""
         if self.tensor.is_complex():
             return self.rng.choice([".real", ".imag", ".view(torch.float32)"])
         if self.tensor.is_floating_point():

@@ -70,6 +70,7 @@ FUNCTIONS = _lines("""
     {x}.sum()
     {x}.sum({dims}, keepdim={flag})
     {x}.sum({dims}, keepdim={flag})
+    (lambda total: total.mul_(total))({x}.detach().sum({dims}))
     {x}.amax({dims}, keepdim={flag})
     {x}.detach().min()
     {x}.max({dim}, {flag})[{end}]

@@ -116,7 +116,7 @@ def _writes(plan: OpPlan, slots: list[Slot], outs: list[Slot]) -> Iterator[Step]
     if moved := [slot for slot in in_place if slot.number in plan.outward]:
         yield steps.MoveBack(plan, moved)
     if in_place:
-        yield steps.PropagateWrites(schema.packet, in_place)
+        yield steps.PropagateWrites(schema.packet, in_place, plan.communicates)
     yield from map(steps.CopyOut, outs)
 
 

@@ -300,9 +300,10 @@ class CopyOut:
 class PropagateWrites:
     op: str
     slots: Sequence[Slot]
+    follows_collective: bool  # which may have left a total on an operand that is also written
 
     def run(self, frame: Frame) -> None:
-        if frame.states:  # else nothing has an alias
+        if frame.states or self.follows_collective:  # else nothing has an alias
             op = observers.outer_op(self.op)
             for slot in self.slots:
                 linked_views.propagate_write(slot.tensor(frame), op)

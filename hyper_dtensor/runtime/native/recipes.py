@@ -155,7 +155,9 @@ def _translated(runner: Runner, step: steps.Step) -> Iterator[NativeStep]:
             _require(output and all(op == "sum" for _, op in output.partial))
             _require(not any(each.dtype.is_complex for each in plan.inputs))
             yield NativeStep(Kind.SKIP_KERNEL, specs=[output])
-        case steps.PropagateWrites():
+        case steps.PropagateWrites(slots=slots, follows_collective=follows):
+            targets = [plan.call.operands[slot.number].spec for slot in slots]
+            _require(not (follows and any(spec.partial for spec in targets)))
             yield NativeStep(Kind.COUNT_WRITES)
         case steps.Wrap(is_as_planned=True):
             yield NativeStep(Kind.WRAP, specs=step.specs)

@@ -39,6 +39,26 @@ def test_writing(kind):
     yield x.zero_()
 
 
+@pytest.mark.parametrize("layout", [[Partial(), Replicate()], [Partial(), Partial()]])
+@like_one_device(a=2, b=2)
+def test_a_total_that_an_op_reads_ends_with_its_own_write(layout):
+    y = put(numbers(2, 2, seed=1), [Replicate(), Replicate()])
+    for write in [
+        lambda x: x.mul_(x),
+        lambda x: x.div_(x),
+        lambda x: x.mul_(x).mul_(x),
+        lambda x: x.addcmul_(x, y),
+        lambda x: x.addcmul_(y, x),
+        lambda x: x.lerp_(y, x),
+        lambda x: torch.mul(x, x, out=x),
+        lambda x: torch.exp(x, out=x),
+        lambda x: torch._foreach_mul_([x], [x]),
+    ]:
+        x = put(numbers(2, 2) + 9, layout).clone()  # which has no alias yet
+        write(x)
+        yield x
+
+
 @each_kind
 @like_one_device(x=3)
 def test_nan_and_infinity(kind):
