@@ -20,6 +20,7 @@ from hyper_dtensor.comm import meshes, shutdown
 from hyper_dtensor.runtime import dispatch, native
 from hyper_dtensor.runtime.aliasing import graph_capture, inplace_geometry
 from hyper_dtensor.runtime.core import recorders, wrapper
+from hyper_dtensor.runtime.grad import leaf_hooks
 from hyper_dtensor.runtime.handlers import (
     attention_mask,
     c10d,
@@ -44,6 +45,7 @@ def apply_at_first_mesh() -> None:
 def _apply() -> None:
     lend_methods_to_transforms()
     native.prepare()  # puts native replay's kernels in front of __torch_dispatch__
+    native.fuse_accumulation(leaf_hooks.may_add_in_place)
     _compat.allow_foreach(ShardedTensor)  # optimizers take `_foreach_` ops only for listed classes
     convert_parameters_in_place()
     follow_graph_captures()

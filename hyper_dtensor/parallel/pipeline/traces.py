@@ -77,10 +77,11 @@ class Watch:
             for name, value in now.items():
                 if before.get(name, before) is not value:
                     return f"set the attribute {type(module).__name__}.{name}"
-        if self._keeps(allowed):
-            gc.collect()  # it may be garbage
-            if self._keeps(allowed):
+        generations = [2, 1]  # it may be garbage, and a full collection takes long
+        while self._keeps(allowed):
+            if not generations:
                 return "kept a tensor that it made"
+            gc.collect(generations.pop())
         return None if self._drew_only_keys(draws) else "drew random numbers"
 
     def _keeps(self, allowed: Collection[int]) -> bool:

@@ -62,6 +62,19 @@ def watch_leaf(x: ShardedTensorBase) -> None:
             hooks[key] = hooks.pop(key)
 
 
+def may_add_in_place(leaf: Any) -> bool:
+    """Whether a kernel may add to the leaf's gradient, with no hook run.
+
+    That rounds in its own way, and ranks may differ in whether they do it. So it is not for copies.
+    """
+    grad = leaf.grad
+    if not is_accumulating() or not isinstance(grad, ShardedTensorBase):
+        return False
+    spec, hooks = grad._spec, _compat.accumulation_hooks(leaf).values()
+    is_hooked = _compat.gradient_hooks(leaf) or any(each is not _finish for each in hooks)
+    return not is_hooked and spec.mesh.count(spec.used_axes) == len(spec.mesh.ranks)
+
+
 def keep_plain(x: Tensor) -> None:
     """Give a plain tensor a plain gradient, though it met a sharded one."""
     is_hooked = _to_plain in _compat.gradient_hooks(x).values()

@@ -158,6 +158,12 @@ def rewrites_masks(rewrite: Callable[[Sequence[Any]], Sequence[Any]]) -> bool:
     return bool(extension)
 
 
+def fuse_accumulation(is_allowed: Callable[[Tensor], bool]) -> None:
+    """Let `linear`'s backward add to the gradient of a weight for which that is allowed."""
+    if extension:
+        extension.fuse_accumulation(is_allowed)
+
+
 def is_linear(node: Any) -> bool:
     """Whether an autograd node is that of a whole `linear`: see csrc/linear.h."""
     return node is not None and node.name() == "ShardedLinearBackward"

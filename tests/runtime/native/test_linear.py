@@ -1,5 +1,7 @@
 """A warm `linear` is one node, which computes and communicates as torch's four do."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,3 +158,65 @@ def test_a_rank_that_takes_torchs_way_communicates_like_the_others(name):
             assert_alike(program, *operands(mesh, name))
 
     hd.simulate(body, x=2)
+
+
+def accumulated(x, weight):
+    for scale in range(1, 5):
+        with hd.accumulating() if scale < 4 else contextlib.nullcontext():
+            (layer(x * scale, weight).sin().sum() + weight.square().sum() * (scale % 2)).backward()
+    return x.grad, weight.grad
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_accumulated_gradients_are_one_devices(name):
+    def body(mesh):
+        plain, sharded = warm(mesh, name)
+        for set_to_none in (False, True, True):
+            assert_alike(accumulated, plain, sharded)
+            for tensors in (plain, sharded):
+                torch.optim.SGD(tensors).zero_grad(set_to_none)
+
+    hd.simulate(body, x=2)
+
+
+def hook_on_accumulator(y, hook):
+    y.grad_fn.next_functions[1][0].register_prehook(lambda grads: hook(grads[0]))
+
+
+WATCHERS = {
+    "tensor": lambda weight, y, hook: weight.register_hook(hook),
+    "accumulation": lambda weight, y, hook: weight.register_post_accumulate_grad_hook(hook),
+    "node": lambda weight, y, hook: y.grad_fn.register_hook(lambda grads, _: hook(grads[1])),
+    "accumulator": lambda weight, y, hook: hook_on_accumulator(y, hook),
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_hook_sees_each_accumulated_gradient(watcher):
+    def body(mesh):
+        (_, (x, weight)), seen = warm(mesh), []
+        with hd.accumulating():
+            layer(x, weight).sum().backward()
+            y = layer(x, weight)
+            WATCHERS[watcher](weight, y, seen.append)
+            y.sum().backward()
+        assert [each.shape for each in seen] == [weight.shape]
+
+    hd.simulate(body, x=2)
+
+
+def test_the_product_is_added_by_its_own_kernel_unless_it_is_asked_for():
+    def body(mesh):
+        _, (x, weight) = warm(mesh, "columns")
+        with hd.accumulating():
+            layer(x, weight).sum().backward()
+            once, version = weight.grad.clone(), weight.grad._version
+            (asked,) = torch.autograd.grad(layer(x, weight).sum(), weight)
+            assert torch.equal(asked, once) and torch.equal(weight.grad, once)
+            y = layer(x.detach() * x.new_ones((), requires_grad=True), weight).sum()
+            with torch.autograd.profiler.profile() as profile:
+                y.backward()
+        assert [e.name for e in profile.function_events].count("aten::addmm_") == 1
+        assert torch.allclose(weight.grad, 2 * once) and weight.grad._version > version
+
+    hd.simulate(body, x=1)

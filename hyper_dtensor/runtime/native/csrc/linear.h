@@ -9,12 +9,17 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear_ops.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include "node.h"
 #include "typed_kernel.h"
 
 namespace hd {
+
+// leaf_hooks.may_add_in_place
+inline PyObject* may_add_in_place = nullptr;
 
 // Runs recipes without torch's dispatcher. A result has no Python class yet, and is undefined if
 // there was no recipe.
@@ -35,6 +40,24 @@ struct Direct {
     c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
     prepare_operands(*recipe, call);
     return wrapped(call.operands[0].shard().mm(call.operands[1].shard()), recipe->steps.back().specs[0]);
+  }
+
+  // Adds the product to the leaf's gradient in the product's own kernel, if the two lie alike.
+  bool add_product(const at::Tensor& leaf, std::mutex& guard, const at::Tensor& left, const at::Tensor& right) const {
+    Call call;
+    const auto recipe = simple_recipe(mm, Recipe::NEW_TENSORS, call, left, right);
+    const at::Tensor grad = leaf.grad();
+    const Sharded* total = Sharded::of(grad);
+    if (!recipe || !total || total->spec != recipe->steps.back().specs[0]) return false;
+    AliasState* state = total->state_if_any();
+    if ((state && state->flags & ~COUNT) || grad.requires_grad() || grad.is_inference()) return false;
+    c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
+    prepare_operands(*recipe, call);
+    std::lock_guard lock(guard);
+    total->local.addmm_(call.operands[0].shard(), call.operands[1].shard());
+    grad.unsafeGetTensorImpl()->bump_version();
+    if (state && state->flags) state->root.unsafeGetTensorImpl()->bump_version();
+    return true;
   }
 };
 
@@ -82,7 +105,10 @@ class LinearBackward : public torch::autograd::Node {
     };
     const at::Tensor grad = reshaped(given, as_matrix(given.sizes()));
     at::Tensor of_x, of_weight;
-    if (task_should_compute_output(1)) of_weight = product(transposed(grad), rows);
+    if (task_should_compute_output(1)) {
+      const at::Tensor left = transposed(grad);
+      if (!(is_direct && accumulates(left, rows))) of_weight = product(left, rows);
+    }
     if (task_should_compute_output(0)) of_x = reshaped(product(grad, transposed(columns)), sizes_);
     Gil gil;
     return {shown(of_x), shown(of_weight)};
@@ -101,6 +127,19 @@ class LinearBackward : public torch::autograd::Node {
   const Ints sizes_;
   torch::autograd::SavedVariable x_, weight_;
   at::Tensor rows_, columns_;
+
+  // Does the work of the weight's AccumulateGrad too, if nothing looks at what passes between them.
+  bool accumulates(const at::Tensor& left, const at::Tensor& right) {
+    using namespace torch::autograd;
+    auto* next = dynamic_cast<AccumulateGrad*>(next_edge(1).function.get());
+    if (!may_add_in_place || !next || !next->variable.grad().defined() || !get_current_graph_task_exec_info()->empty()) return false;
+    if (!post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty()) return false;
+    if (AnomalyMode::is_enabled() || stream() != next->stream()) return false;
+    if (Gil gil; checked(PyObject_CallOneArg(may_add_in_place, py::cast(next->variable).ptr())).ptr() != Py_True) {
+      return false;
+    }
+    return direct_.add_product(next->variable, next->*(&LinearBackward::mutex_), left, right);
+  }
 };
 
 class LinearKernel : public Snapshot<at::_ops::linear> {
