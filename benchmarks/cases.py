@@ -48,6 +48,13 @@ CASES = [
     Case("data parallel", {"dp": -1}, rounds=61),
     Case("data parallel, large model", {"dp": -1}, size=LARGE, rounds=9),
     Case("data parallel, local batches", {"dp": -1}, rounds=61, local_batches=True),
+    Case(
+        "data parallel, local batches, large model",
+        {"dp": -1},
+        size=LARGE,
+        rounds=9,
+        local_batches=True,
+    ),
     Case("fully sharded", {"dp": -1}, fully_sharded=True),
     Case("fully sharded, local batches", {"dp": -1}, fully_sharded=True, local_batches=True),
     Case("tensor parallel", {"tp": -1}),

@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +22,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 import hyper_dtensor as hd
+import meters
 
 LAYERS_PER_RANK = 4
 SCHEDULES = {  # theirs, and the stages on each rank
@@ -78,16 +78,14 @@ def ours(model: Any, mesh: Any, name: str, batches: list[Tensor]) -> Callable[[]
     return lambda: hd.forward_backward(loss, batches, schedule=name)
 
 
-def seconds(model: nn.Module, step: Callable[[], Any], device: str) -> float:
-    def now() -> float:
-        torch.get_device_module(device).synchronize()
+def timed(model: nn.Module, step: Callable[[], Any], device: str) -> meters.Work:
+    def work() -> None:
+        model.zero_grad()
+        step()
+        meters.synchronize(device)
         dist.barrier()
-        return time.perf_counter()
 
-    model.zero_grad()
-    start = now()
-    step()
-    return now() - start
+    return work
 
 
 def main() -> None:
@@ -114,17 +112,14 @@ def main() -> None:
     for name in SCHEDULES:
         models = copy.deepcopy(whole), copy.deepcopy(whole)
         steps = theirs(models[0], mesh, name, batches), ours(models[1], mesh, name, batches)
-        times: tuple[list[float], ...] = [], []
-        for number in range(2 + (2 if args.tiny else args.rounds)):
-            for i in (1, 0) if number % 2 else (0, 1):
-                times[i].append(seconds(models[i], steps[i], args.device))
+        pairs = zip(("torch", "ours"), models, steps, strict=True)
+        works = {who: timed(model, step, args.device) for who, model, step in pairs}
+        times = meters.in_turns(works, 2 if args.tiny else args.rounds, dist.barrier)
         for plain, owned in zip(*(model.parameters() for model in models), strict=True):
             if plain.grad is not None:
                 torch.testing.assert_close(owned.grad.to_local(), plain.grad, rtol=1e-3, atol=1e-4)
-        first, second = (each[2:] for each in times)
-        ratios = [b / a for a, b in zip(first, second, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, method="inclusive")
-        columns = " | ".join(f"{statistics.median(each):.2f} s" for each in (first, second))
+        low, middle, high = meters.spreads(times)["torch"]
+        columns = " | ".join(f"{statistics.median(each):.2f} s" for each in times.values())
         rows.append(f"| {name} | {columns} | {middle:.2f} ({low:.2f}-{high:.2f}) |")
     if mesh.get_rank() == 0:
         print("\n".join(rows))

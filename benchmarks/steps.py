@@ -59,6 +59,11 @@ def _by_rank(value: float) -> list[float]:
     return values.tolist()
 
 
+def slowest(seconds: list[float]) -> list[float]:
+    """The longest that any rank took, in each round."""
+    return [max(_by_rank(each)) for each in seconds]
+
+
 def _check_agreement(case: Case, works: dict[str, Work]) -> None:
     """A time means nothing unless all contenders have computed the same."""
     results = {}
@@ -92,11 +97,11 @@ def _timed(case: Case, mesh: DeviceMesh) -> dict[str, Any]:
     if case.new_lengths:
         rivals["seen"] = build(case._replace(new_lengths=False), "ours", mesh)
     turns = meters.in_turns(rivals, case.rounds, settle=lambda: _by_rank(0))
-    slowest = {name: [max(_by_rank(t)) for t in seconds] for name, seconds in turns.items()}
+    longest = {name: slowest(seconds) for name, seconds in turns.items()}
     _check_agreement(case, works)
     return {
-        "time": {name: statistics.median(slowest[name]) * 1e3 for name in works},
-        "time spreads": meters.spreads(slowest),
+        "time": {name: statistics.median(longest[name]) * 1e3 for name in works},
+        "time spreads": meters.spreads(longest),
         "collectives": {n: meters.count_collectives(w) for n, w in works.items() if n != "plain"},
     }
 
@@ -119,12 +124,8 @@ def overlaps(device: str, tiny: bool) -> dict[str, meters.Table]:
     for row, products in (("used at once", 0), ("used after two products", 2)):
         works = {n: functools.partial(work, n == "ours", products) for n in ("waits", "ours")}
         for name, seconds in meters.in_turns(works, 1 if tiny else 40, lambda: _by_rank(0)).items():
-            tables["overlap"][row][name] = _median_of_slowest(seconds)
+            tables["overlap"][row][name] = statistics.median(slowest(seconds)) * 1e3
     return tables
-
-
-def _median_of_slowest(seconds: list[float]) -> float:
-    return statistics.median(max(_by_rank(each)) for each in seconds) * 1e3
 
 
 def _footprint(case: Case, name: str, mesh: DeviceMesh) -> dict[str, float]:

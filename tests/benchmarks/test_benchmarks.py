@@ -11,7 +11,7 @@ import report
 import sizes
 import steps
 from cases import CASES
-from harness import ROOT, python
+from harness import ROOT, python, torchrun
 from llama import Llama
 
 # Made-up figures, for the formatting alone.
@@ -133,3 +133,9 @@ def test_every_benchmark_runs():
         assert f"| {name}" in output
     for case in CASES:
         assert output.count(f"| {case.name} |") == (2 if case.compiled else 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "row"), [("checks", "inputs"), ("pipeline", "1f1b")])
+def test_the_separate_benchmarks_run(script, row):
+    assert f"| {row} |" in torchrun(ROOT / f"benchmarks/{script}.py", "--tiny", ranks=2).stdout
