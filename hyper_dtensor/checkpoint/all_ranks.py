@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from hyper_dtensor import comm
@@ -57,3 +58,10 @@ def all_ranks_or_none(call: str) -> Iterator[None]:
     reports = gather_objects(call, error and (isinstance(error, FileNotFoundError), text))
     for is_absent, text in filter(None, reports):
         raise (FileNotFoundError if is_absent else ShardingError)(f"{call}: {text}") from error
+
+
+def remove(files: Iterable[Path]) -> None:
+    """Tidy up, which is no reason to fail: the next save tries again."""
+    for file in files:
+        with contextlib.suppress(OSError):
+            file.unlink()

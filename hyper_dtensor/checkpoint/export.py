@@ -59,7 +59,7 @@ def write(
     with contextlib.ExitStack() as stack:
         with all_ranks.all_ranks_or_none(call):
             for name, tensors in files.items() if is_first else ():
-                stack.callback(_discard, _unfinished(folder / name))
+                stack.callback(all_ranks.remove, [_unfinished(folder / name)])
                 places |= _begin(_unfinished(folder / name), tensors)
         for export in exports:
             wholes = whole_on_first(call, export.tensors)
@@ -76,11 +76,6 @@ def write(
 
 def _unfinished(file: Path) -> Path:
     return file.with_name(f"{file.name}.unfinished")
-
-
-def _discard(file: Path) -> None:
-    with contextlib.suppress(OSError):
-        file.unlink()
 
 
 def _begin(file: Path, tensors: Mapping[str, Tensor]) -> dict[str, tuple[Path, int]]:

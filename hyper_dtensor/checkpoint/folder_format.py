@@ -33,6 +33,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.utils import find_tensor_shard
 
 from hyper_dtensor._compat import checkpoints
+from hyper_dtensor.checkpoint.all_ranks import remove
 from hyper_dtensor.checkpoint.coordinator import Coordinator
 from hyper_dtensor.errors import ShardingError, some_of
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
@@ -104,22 +105,16 @@ class Writer:
             os.fsync(folder)  # the rename must reach the disk before the removals do
         finally:
             os.close(folder)
-        _remove(file for file in self.folder.glob("__*.distcp") if self.tag not in file.name)
+        remove(file for file in self.folder.glob("__*.distcp") if self.tag not in file.name)
         return [None] * len(reports)
 
     def _remove_own(self) -> None:
         if not self.is_published:
-            _remove([*self.folder.glob(f"__*_{self.tag}_*"), self.folder / f"{METADATA}.tmp"])
+            remove([*self.folder.glob(f"__*_{self.tag}_*"), self.folder / f"{METADATA}.tmp"])
 
 
 def _word(number: int) -> bytes:
     return number.to_bytes(4, "little")
-
-
-def _remove(files: Iterable[Path]) -> None:
-    for file in files:
-        with contextlib.suppress(OSError):  # the next save tries again
-            file.unlink()
 
 
 @contextlib.contextmanager
@@ -130,7 +125,7 @@ def _durable(file: Path) -> Iterator[IO[bytes]]:
             stream.flush()
             os.fsync(stream.fileno())
     except BaseException:
-        _remove([file])
+        remove([file])
         raise
 
 

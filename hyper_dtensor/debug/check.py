@@ -28,6 +28,7 @@ from hyper_dtensor.runtime import custom_rules
 from hyper_dtensor.runtime.aliasing import linked_views, reduction_cache
 from hyper_dtensor.runtime.core import wrapper
 from hyper_dtensor.runtime.core.buffers import checksum
+from hyper_dtensor.runtime.core.containers import is_strided
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.handlers import storage
 from hyper_dtensor.runtime.handlers.rng import attention, counter
@@ -183,8 +184,7 @@ class _Op:
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(self._describe, value))}]"
         if isinstance(value, Tensor):
-            is_strided = value.layout == torch.strided and not value.is_nested
-            return str(wrapper.spec_on(self.mesh, value) if is_strided else value.layout)
+            return str(wrapper.spec_on(self.mesh, value) if is_strided(value) else value.layout)
         if isinstance(value, (int, float, complex, str, torch.dtype, type(None))):
             return repr(value)
         return value.type if isinstance(value, torch.device) else type(value).__name__

@@ -23,7 +23,7 @@ from hyper_dtensor.parallel.io_hooks import SubstitutingHook
 from hyper_dtensor.parallel.patterns import blaming
 from hyper_dtensor.runtime.aliasing import alias_state
 from hyper_dtensor.runtime.core import wrapper
-from hyper_dtensor.runtime.core.containers import tensors_in
+from hyper_dtensor.runtime.core.containers import is_strided, tensors_in
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.observe.observers import Cause
 from hyper_dtensor.runtime.redistribute import differentiable
@@ -191,10 +191,6 @@ class _ReduceGradient(transforms.Function):
         return differentiable.redistribute(grad, goal, _COLUMNS), None
 
 
-def _is_dense(x: Tensor) -> bool:
-    return x.layout == torch.strided and not x.is_nested
-
-
 @dataclasses.dataclass(eq=False)
 class BatchSplitter(SubstitutingHook, Opaque):
     """`dims` pairs mesh axes with the dims of the arguments that they split."""
@@ -204,10 +200,10 @@ class BatchSplitter(SubstitutingHook, Opaque):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
-        tensors = [x for x in tensors_in(given) if _is_dense(x)]
+        tensors = [x for x in tensors_in(given) if is_strided(x)]
         batch = [x for x in tensors if x.ndim][:1]
         found = self.substitute(
-            lambda x: self._split(batch[0], x) if batch and _is_dense(x) else x, given
+            lambda x: self._split(batch[0], x) if batch and is_strided(x) else x, given
         )
         return found[: len(args)], dict(zip(kwargs, found[len(args) :], strict=True))
 

@@ -18,7 +18,7 @@ from hyper_dtensor._compat.opaque_calls import Opaque, in_graph
 from hyper_dtensor.comm import comparison
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.runtime.collectives import graph_ops, rank_check
-from hyper_dtensor.runtime.core.containers import parts_of, tensors_in
+from hyper_dtensor.runtime.core.containers import is_strided, parts_of, tensors_in
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.redistribute import shard_specs
 
@@ -116,7 +116,7 @@ class InputCheck(Opaque):
             tensors += _attributes(given)
             for table, key, _ in self.part_hooks:
                 table.pop(key, None)
-        self._begin(what, *(x for x in tensors if x.layout == torch.strided and not x.is_nested))
+        self._begin(what, *(x for x in tensors if is_strided(x)))
 
     @in_graph
     def _begin(self, what: str, *tensors: Tensor) -> None:

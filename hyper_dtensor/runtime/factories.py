@@ -166,17 +166,14 @@ def _spec(
 
 def _constant(value: Any, size: Any, options: dict[str, Any]) -> ShardedTensor:
     """A large replicated one is lazy."""
-    if options.keys() <= {"device_mesh", "mesh", "placements", "dtype"} and not isinstance(
-        value, Tensor
-    ):
+    is_simple = options.keys() <= {"device_mesh", "mesh", "placements", "dtype"}
+    if is_simple and not isinstance(value, Tensor):
         spec = _spec(*size, **options)
-        is_large = (
-            lazy.is_allowed(spec.mesh) and spec.numel and laziness.is_large(spec.shape, spec.dtype)
-        )
-        if is_large and not spec.used_axes and not spec.dtype.is_complex:
-            scalar = torch.empty((), dtype=spec.dtype, device=comm.device_of(spec.mesh)).fill_(
-                value
-            )
+        is_large = spec.numel and laziness.is_large(spec.shape, spec.dtype)
+        is_usual = not spec.used_axes and not spec.dtype.is_complex
+        if is_large and is_usual and lazy.is_allowed(spec.mesh):
+            device = comm.device_of(spec.mesh)
+            scalar = torch.empty((), dtype=spec.dtype, device=device).fill_(value)
             x: Any = lazy.make(Stored(scalar.expand(spec.shape)), spec, scalar.device, False)
             return x
     return _filled(lambda x: x.fill_(value), size, options)

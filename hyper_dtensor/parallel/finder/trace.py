@@ -20,6 +20,7 @@ from hyper_dtensor._compat.observing import TorchDispatchMode
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.parallel.finder.relations import Relation, relation_of
 from hyper_dtensor.rules.schema import Schema, flatten, schema_of
+from hyper_dtensor.runtime.core.containers import is_strided
 from hyper_dtensor.runtime.core.wrapper import FIELDS, ShardedTensorBase
 from hyper_dtensor.runtime.observe import observers
 
@@ -187,10 +188,10 @@ class _Recorder(TorchDispatchMode):
         """A deep model repeats few calls."""
         shapes = [(x.shape, x.dtype) for x in inputs]
         given = schema.replace(named, Tensor, shapes)
-        key = schema, repr(given), *(x.shape for x in results if _is_dense(x))
+        key = schema, repr(given), *(x.shape for x in results if is_strided(x))
         if key not in self.relations:
             tensors = [x for _, _, x in schema.walk(named, Tensor)] + results
-            is_dense = all(_is_dense(x) for x in tensors if isinstance(x, Tensor))
+            is_dense = all(is_strided(x) for x in tensors if isinstance(x, Tensor))
             found = relation_of(schema, named, shapes, results) if is_dense else Relation()
             self.relations[key] = found
         return self.relations[key]
@@ -209,7 +210,7 @@ class _Recorder(TorchDispatchMode):
             value = self._value(x)
             memory = value.base or value
             is_older = memory.producer is None and memory not in self.scratch
-            if name in schema.written and is_older and not x.is_meta and _is_dense(x):
+            if name in schema.written and is_older and not x.is_meta and is_strided(x):
                 self.restorers.append(functools.partial(x.detach().copy_, x.clone()))
 
     def undo(self) -> None:
@@ -218,9 +219,5 @@ class _Recorder(TorchDispatchMode):
                 self.restorers.pop()()
 
 
-def _is_dense(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-
-
 def _described(x: Tensor) -> Value:
-    return Value(tuple(x.shape) if _is_dense(x) else (), x.dtype, x.numel())
+    return Value(tuple(x.shape) if is_strided(x) else (), x.dtype, x.numel())

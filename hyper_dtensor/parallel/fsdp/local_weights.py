@@ -47,7 +47,7 @@ class _Local(Weight):
         widening.mark_parameter(source)  # its memory may be newer than the plan
         self._shard, self._memory = source._local, wrapper.local_of(seen)
         self._tables = [(modules.own_parameters(each), name) for each, name in self.slot.holders]
-        direct = log and (log, self.slot.name)
+        direct = (log, self.slot.name) if log else None
         self.seen, self.stand_in = seen, stand_in.make(source, seen, gradient, direct)
 
     def has_source(self) -> bool:

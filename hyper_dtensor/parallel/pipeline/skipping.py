@@ -59,10 +59,6 @@ class Outline:
     def new_results(self) -> list[Result]:
         return [each for each in self.results if each and each.is_new]
 
-    @functools.cached_property
-    def has_only_tracked_results(self) -> bool:
-        return all(each.requires_grad for each in self.new_results)
-
     def filled(self, inputs: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
         if self.container is None and new:
             return new[0]
@@ -166,15 +162,8 @@ class Passage:
 
     has_gradient = False
 
-    def __init__(
-        self,
-        site: Site,
-        outline: Outline,
-        inputs: Sequence[Tensor],
-        on_gradient: Callable[[bool], None],
-    ) -> None:
-        self.site, self.on_gradient = site, on_gradient
-        self.results, self.is_usual = outline.new_results, outline.has_only_tracked_results
+    def __init__(self, site: Site, outline: Outline, inputs: Sequence[Tensor], driver: Any) -> None:
+        self.site, self.driver, self.results = site, driver, outline.new_results
         self.specs = [result.spec_among(inputs) for result in self.results]
 
     def begin(self, ctx: Any, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -189,21 +178,22 @@ class Passage:
         return tuple(outputs)
 
     def fetched(self, ctx: Any, grads: Sequence[Any]) -> list[Any]:
-        self.on_gradient(True)
+        self.driver.on_gradient(is_skipping=True)
         _ = ctx.saved_tensors
         self.has_gradient = any(grad is not None for grad in grads)
         return [gradient_at(self.site, grad) for grad in grads]
 
     def pass_on(self, grads: Sequence[Any]) -> None:
         """On a rank that has skipped the layer, and so has no use for them."""
-        self.on_gradient(True)
+        self.driver.on_gradient(is_skipping=True)
         for grad in grads:
             pass_gradient(self.site, grad)
 
 
 def skip(passage: Passage, anchor: Tensor, inputs: list[Tensor]) -> Sequence[Tensor]:
     """The new results of a layer, on a rank that doesn't run it. `inputs` need gradients."""
-    if native.extension and passage.is_usual and not thread_state.saved_tensors_hooks():
+    is_usual = all(each.requires_grad for each in passage.results)
+    if native.extension and is_usual and not thread_state.saved_tensors_hooks():
         found: list[Tensor] | None = native.extension.skip(
             passage.pass_on, passage.specs, anchor, inputs
         )

@@ -122,8 +122,8 @@ class Survey:
         self.is_owned = all(
             isinstance(x, ShardedTensorBase) and x._spec.owners for x in self.parameters
         )
-        self.is_on_meta = bool(found) and self.parameters[0].is_meta
-        self.device = comm.device_of(part.site.mesh)
+        is_dry = bool(found) and self.parameters[0].is_meta
+        self.device = torch.device("meta") if is_dry else comm.device_of(part.site.mesh)
         hooks = side_effects.hooks_of(self.modules, found)
         makers = {getattr(hook, "__module__", "") for hook in hooks}
         self.hook_makers = {str(each).partition(".")[0] for each in makers} - {"hyper_dtensor"}
@@ -325,7 +325,7 @@ class _Call:
 
     def _enter(self, driver: Driver, outline: skipping.Outline) -> None:
         inputs, survey, tracked = self.inputs, self.survey, []
-        self.passage = passage = skipping.Passage(self.site, outline, inputs, driver.on_gradient)
+        self.passage = passage = skipping.Passage(self.site, outline, inputs, driver)
         self.given = inputs
         if torch.is_grad_enabled():
             tracked, survey.is_skipped_in_backward = [x for x in inputs if x.requires_grad], True
@@ -337,7 +337,7 @@ class _Call:
             return
         if outline.draws:
             traces.draw_keys(comm.device_of(self.site.mesh), outline.draws)
-        is_dry = survey.is_on_meta or (not survey.parameters and any(x.is_meta for x in inputs))
+        is_dry = not survey.parameters and any(x.is_meta for x in inputs)
         anchor = _anchor(torch.device("meta") if is_dry else survey.device)
         new = skipping.skip(passage, anchor, tracked) if passage.specs else ()
         self.output, self.is_skipped = outline.filled(inputs, new), True
@@ -434,7 +434,7 @@ class _FetchGradient:
 
     def __call__(self, grad: Tensor | None) -> Any:
         if driver := comm.this_rank().get(comm.SCHEDULE):
-            driver.on_gradient(False)
+            driver.on_gradient(is_skipping=False)
         return moving.gradient_at(self.site, grad)
 
 

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 
-_SCALARS = type(None), int, float, str
-
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with `fn` applied to its tensors. A container in which nothing changes is kept."""
@@ -34,17 +32,16 @@ def _mapped(fn: Callable[[Tensor], Any], value: Any) -> tuple[Any, bool]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    found = []
-    for part in value if type(value) is tuple else parts_of(value).values():
-        if isinstance(part, Tensor):
-            found.append(part)
-        elif not isinstance(part, _SCALARS):
-            found += tensors_in(part)
-    return found
+    parts = value if type(value) is tuple else parts_of(value).values()
+    return [x for part in parts for x in tensors_in(part)]
+
+
+def is_strided(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
 
 
 def parts_of(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, _SCALARS):
+    if value is None or isinstance(value, (int, float, str)):
         return {}
     if isinstance(value, (dict, Mapping)):
         return value
@@ -116,8 +113,6 @@ class Substitution:
         if isinstance(value, Tensor):
             new = self._substitute(value)
             return new, new is not value
-        if isinstance(value, _SCALARS):
-            return value, False
         if isinstance(value, Mapping) and not _is_mutable(value):  # it has no known constructor
             return value, False
         found = {key: self._applied(part) for key, part in parts_of(value).items()}

@@ -59,18 +59,6 @@ def _travels_alone(route: GradRoute) -> bool:
     return route.nbytes >= (BUCKET_BYTES if route.buffer_key else LARGE_BYTES)
 
 
-def _totals() -> dict[Hashable, int]:
-    """The bytes that the last pass through each model reduced in place."""
-    found: dict[Hashable, int] = comm.this_rank().setdefault("reduced bytes", {})
-    return found
-
-
-def _passes() -> dict[Mesh, int]:
-    """How many have ended on each mesh. Ranks may differ in other meshes, and in failed passes."""
-    found: dict[Mesh, int] = comm.this_rank().setdefault("backward passes", {})
-    return found
-
-
 def _in_place_bytes(expected: int | None, sent: int) -> int:
     """A model that would fit in one bucket takes two, so that the first travels during backward."""
     if expected is None:
@@ -210,10 +198,12 @@ class Reducer:
     def __init__(self) -> None:
         self.is_watched = bool(observers.active())
         self.is_open = True  # its pass is still running
-        self.is_over = False
         self.window = 0
-        self.thread, self.running = threading.get_ident(), threading.Lock()
-        self.running.acquire()  # until the pass is over
+        self.thread, self.over = threading.get_ident(), threading.Event()
+        # The bytes that the last pass through each model reduced in place.
+        self.totals: dict[Hashable, int] = comm.this_rank().setdefault("reduced bytes", {})
+        # How many have ended on each mesh. Ranks may differ in other meshes, and in failed passes.
+        self.passes: dict[Mesh, int] = comm.this_rank().setdefault("backward passes", {})
         self.meshes: set[Mesh] = set()  # of its gradients
         self.landed = 0  # gradients
         self.filling: dict[_Lane, _Bucket] = {}
@@ -309,7 +299,7 @@ class Reducer:
         wanted = max(FIRST_BYTES, self.sent.get(key, 0) // 16)
         if key.buffer:
             first = self.firsts.setdefault(key, route.goal)
-            wanted = _in_place_bytes(_totals().get((key.buffer, first)), self.sent.get(key, 0))
+            wanted = _in_place_bytes(self.totals.get((key.buffer, first)), self.sent.get(key, 0))
         if self.window and not key.buffer:
             wanted = min(wanted, max(LEAST_BYTES, self.window))
         bucket = _Bucket(max(min(wanted, BUCKET_BYTES), nbytes), streams.Producer(key.stream))
@@ -350,25 +340,20 @@ class Reducer:
     def finish_pass(self) -> None:
         self.finish()
         for key, first in self.firsts.items():
-            _totals()[key.buffer, first] = self.sent.get(key, 0)
+            self.totals[key.buffer, first] = self.sent.get(key, 0)
         for mesh in self.meshes:
-            _passes()[mesh] = _passes().get(mesh, 0) + 1
-        self._end()
-
-    def _end(self) -> None:
-        if not self.is_over:
-            self.is_over = True
-            self.running.release()
+            self.passes[mesh] = self.passes.get(mesh, 0) + 1
+        self.over.set()
 
     def finish_for_one_rank(self, grad: ShardedTensorBase) -> None:
         """For a read that other ranks may not make, and so may start no collective by itself."""
         if _compat.backward_id() < 0 and threading.get_ident() != self.thread:
-            if self.running.acquire(timeout=comm.DEFAULT_TIMEOUT.total_seconds()):
-                return self.running.release()
+            if self.over.wait(comm.DEFAULT_TIMEOUT.total_seconds()):
+                return None
         else:
             for bucket in self.filling.values():
                 self.fillers += bucket.close_filler()
-            place = _passes().get(grad._spec.mesh, 0), self._count()
+            place = self.passes.get(grad._spec.mesh, 0), self._count()
             if comm.roll_call(grad._spec.mesh, f"to_local() of a gradient {place}"):
                 return self.finish()
         raise ShardingError(
@@ -384,7 +369,7 @@ class Reducer:
             bucket.list_filled()  # a filler holds this object where no garbage collector looks
         self.awaited.clear()
         self.fillers.clear()
-        self._end()
+        self.over.set()
 
 
 _reducers: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
@@ -403,7 +388,7 @@ def reducer() -> Reducer:
 def before_local_read(x: ShardedTensorBase) -> None:
     """One rank alone may call `to_local()`, also while backward is reducing gradients."""
     owner = getattr(x._alias_state and x._alias_state.wait, "__self__", None)
-    if isinstance(owner, Reducer) and not owner.is_over:
+    if isinstance(owner, Reducer) and not owner.over.is_set():
         owner.finish_for_one_rank(x)
 
 

@@ -153,8 +153,7 @@ def known_copy(x: ShardedTensorBase, site: Owners) -> ShardedTensorBase | None:
 
 
 def _key(x: ShardedTensorBase, site: Owners) -> tuple[Any, ...]:
-    offset = symbolic.hashable(_compat.tensor_base.storage_offset(x))
-    return x._spec, offset, site, torch.is_inference_mode_enabled()
+    return x._spec, symbolic.offset_of(x), site, torch.is_inference_mode_enabled()
 
 
 def _stamp(x: ShardedTensorBase, copy: ShardedTensorBase) -> tuple[int, int]:

@@ -39,30 +39,12 @@ def spec_of_shards(
     stride: Sequence[int] | None,
     run_check: bool,
 ) -> Spec:
+    if owners := _owners(mesh, given):
+        return _owned_spec(local, mesh, given, owners, shape, stride, run_check)
     is_even = not run_check and shape is None and stride is None
     if is_even and type(given) in (tuple, list) and not _compat.is_tracing():
         with contextlib.suppress(TypeError):  # lists of axes can't be hashed
             return _even_spec(mesh, tuple(given), local.shape, local.stride(), local.dtype)
-    return _found_spec(local, mesh, given, shape, stride, run_check)
-
-
-@functools.lru_cache(1024)
-def _even_spec(mesh: Mesh, given: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Spec:
-    with _compat.no_dispatch_modes():
-        like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return _found_spec(like, mesh, given, None, None, False)
-
-
-def _found_spec(
-    local: Tensor,
-    mesh: Mesh,
-    given: Any,
-    shape: Sequence[int] | None,
-    stride: Sequence[int] | None,
-    run_check: bool,
-) -> Spec:
-    if owners := _owners(mesh, given):
-        return _owned_spec(local, mesh, given, owners, shape, stride, run_check)
     order = memory_order(local.shape, local.stride())
     if run_check and len(mesh.ranks) > 1:
         common = f"{local.ndim}-d {local.dtype}, {text_of(given)}"
@@ -84,6 +66,14 @@ def _found_spec(
             raise ShardingError(f"stride: {tuple(stride)} doesn't fit a {local.ndim}-d tensor")
         order = memory_order(spec.shape, stride)
     return spec.with_strides(dense_strides(spec.shape, order))
+
+
+@functools.lru_cache(1024)
+def _even_spec(mesh: Mesh, given: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Spec:
+    placements = placements_on(mesh, given, len(shape))
+    dims = _assumed(placements, tuple(shape), mesh, None)
+    spec = Spec(mesh, dims, convert.partials_of(placements), (0,) * len(shape), dtype)
+    return spec.with_strides(dense_strides(spec.shape, memory_order(shape, strides)))
 
 
 def _owners(mesh: Mesh, given: Any) -> Owners:
