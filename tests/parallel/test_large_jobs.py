@@ -57,7 +57,7 @@ def test_two_nodes_on_loopback(tmp_path):
         port = probe.getsockname()[1]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=2"]
     launch += ["--master_addr=127.0.0.1", f"--master_port={port}"]
-    env = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}:{ROOT / 'tests/nn'}"}
+    env = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}:{ROOT / 'tests/parallel'}"}
     with contextlib.ExitStack() as stack:
         nodes = [
             stack.enter_context(started(*launch, f"--node_rank={i}", script, env=env))
