@@ -1,9 +1,20 @@
+import contextlib
 import dataclasses
 
 import pytest
 import torch
 
-from hyper_dtensor.runtime.core.containers import substituted
+from hyper_dtensor.runtime.core.containers import Substitution
+
+
+@contextlib.contextmanager
+def substituted(fn, value):
+    substitution = Substitution(fn)
+    try:
+        yield substitution.apply(value)
+    finally:
+        substitution.restore()
+    substitution.keep_writes()
 
 
 @dataclasses.dataclass

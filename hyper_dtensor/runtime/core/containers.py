@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -161,14 +161,3 @@ class Substitution:
                 if new.dtype != old.dtype:  # what was left alone keeps its precision
                     new = torch.where(new != old.to(new.dtype), new.to(old.dtype), old)
                 old.copy_(new)
-
-
-@contextlib.contextmanager
-def substituted(fn: Callable[[Tensor], Tensor], value: Any) -> Iterator[Any]:
-    """`value` with `fn` applied to its tensors, until the block ends: see `Substitution`."""
-    substitution = Substitution(fn)
-    try:
-        yield substitution.apply(value)
-    finally:
-        substitution.restore()
-    substitution.keep_writes()
