@@ -356,6 +356,54 @@ def test_a_gradient_penalty():
     compare(Stack(2), pipeline(), tokens(3), loss, turns="a later one")
 
 
+def bare_block():
+    """Its products are one node each, and all tensors have one size, so none may be swapped."""
+    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+
+
+@pytest.mark.native
+def test_ranks_order_second_derivatives_alike_whichever_layers_they_own(ranks):
+    def loss(model, x):
+        x = model.embed(x)
+        y = model.run(x).square().sum()
+        return y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+
+    compare(Stack(4, bare_block), pipeline(), tokens(2), loss, schedule=None, run=ranks, pp=4)
+
+
+@pytest.mark.native
+@BOTH_ORDERS
+def test_a_weight_that_two_stages_share_accumulates(chunks):
+    def body(mesh):
+        plain = Stack(4, bare_block)
+        plain.layers[2][0].weight = plain.layers[1][0].weight
+        plan = pipeline(stages_per_rank=chunks)
+        model, batches = hd.shard_module(copy.deepcopy(plain), mesh, plan), tokens(6)
+        for each in (model, plain):
+            with hd.accumulating():
+                for x in batches[1:]:
+                    each(x).backward()
+            each(batches[0]).backward()
+        for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+            assert_close(whole(got.grad), wanted.grad)
+
+    simulate(body, pp=2)
+
+
+@pytest.mark.filterwarnings("ignore:the pipeline runs one micro-batch at a time")
+def test_a_plain_gradient_that_the_user_set():
+    def body(mesh):
+        plain, batches = Stack(), tokens(4)
+        model = hd.shard_module(copy.deepcopy(plain), mesh, pipeline())
+        for each in (model, plain):
+            each.layers[1].up.weight.grad = torch.ones(8, 4)
+            hd.forward_backward(each, batches)
+        for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+            assert_close(whole(got.grad), wanted.grad)
+
+    simulate(body, pp=2)
+
+
 @pytest.mark.slow
 def test_mixed_precision_and_an_outer_accumulation():
     plain, batches = Stack(), tokens(4)

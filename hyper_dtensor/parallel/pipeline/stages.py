@@ -119,9 +119,7 @@ class Survey:
     def __init__(self, part: Part) -> None:
         self.modules, found = modules.contents_of(part.module)
         self.parameters = list(map(parameter_of, found))
-        self.is_owned = all(
-            isinstance(x, ShardedTensorBase) and x._spec.owners for x in self.parameters
-        )
+        self.is_owned = all(map(_has_one_home, self.parameters))
         is_dry = bool(found) and self.parameters[0].is_meta
         self.device = torch.device("meta") if is_dry else comm.device_of(part.site.mesh)
         hooks = side_effects.hooks_of(self.modules, found)
@@ -135,6 +133,15 @@ class Survey:
         indices = (vars(each).get("layer_idx") for each in self.modules)
         self.is_skipped_in_backward = False
         self.cache_index = next((i for i in indices if type(i) is int), None)
+
+
+def _has_one_home(x: Tensor) -> bool:
+    """Adding to a gradient that the user has put elsewhere takes other ranks."""
+    if not (isinstance(x, ShardedTensorBase) and x._spec.owners):
+        return False
+    if not x.is_leaf or (grad := x.grad) is None:
+        return True
+    return isinstance(grad, ShardedTensorBase) and grad._spec.owners == x._spec.owners
 
 
 class Part:

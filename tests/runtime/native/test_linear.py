@@ -1,4 +1,4 @@
-"""A warm `linear` is one node, which computes and communicates as torch's four do."""
+"""A `linear` is one node, which computes and communicates as torch's four do."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyper_dtensor as hd
-from hyper_dtensor.runtime import native
+from hyper_dtensor.runtime import dispatch, native
 
 LAYOUTS = {
     "batch": (("x", None, None), (None, None)),
@@ -160,10 +160,25 @@ def test_a_rank_that_takes_torchs_way_communicates_like_the_others(name):
     hd.simulate(body, x=2)
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_graph_is_the_same_without_recipes(name):
+    def body(mesh):
+        plain, sharded = warm(mesh, name)
+        if mesh.get_rank():
+            dispatch.forget_plans()
+        assert native.is_linear(layer(*sharded).grad_fn)
+        if not mesh.get_rank():
+            dispatch.forget_plans()
+        assert_alike(second_order, plain, sharded)
+
+    hd.simulate(body, x=2)
+
+
 def accumulated(x, weight):
     for scale in range(1, 5):
         with hd.accumulating() if scale < 4 else contextlib.nullcontext():
-            (layer(x * scale, weight).sin().sum() + weight.square().sum() * (scale % 2)).backward()
+            loss = layer(x * scale, weight).sin().sum()
+            (loss + weight.square().sum() if scale % 2 else loss).backward()
     return x.grad, weight.grad
 
 

@@ -2,8 +2,9 @@
 //
 // torch spells it as four ops and nodes in forward and eight ops in backward, of which nine are
 // views. Here the same recipes run in the same order, but their results need no dispatch, no node
-// and no Python object. So a rank that takes torch's way, as for a cold plan, communicates alike.
-// A bias would break that: torch hands its gradient on before it adds the input's to any other.
+// and no Python object. Ranks differ in which recipes they have, so the node is made without them
+// too: second derivatives would otherwise communicate in another order on each rank.
+// It can't take a bias: torch hands that gradient on before it adds the input's to any other.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
@@ -21,22 +22,32 @@ namespace hd {
 // leaf_hooks.may_add_in_place
 inline PyObject* may_add_in_place = nullptr;
 
-// Runs recipes without torch's dispatcher. A result has no Python class yet, and is undefined if
-// there was no recipe.
-struct Direct {
+// The ops of a linear layer. With `is_direct`, those that have a recipe run without torch's
+// dispatcher, and their results have no Python class yet.
+struct Ops {
   const Op &t = hooked.at("aten::t"), &view = hooked.at("aten::view");
   const Op &unsafe_view = hooked.at("aten::_unsafe_view"), &mm = hooked.at("aten::mm");
+  bool is_direct = true;
 
-  static at::Tensor viewed(const Op& op, const at::Tensor& x, const auto&... sizes) {
-    Call call;
-    const auto recipe = simple_recipe(op, Recipe::ONE_VIEW, call, x, sizes...);
-    return recipe ? only_view(*recipe, call) : at::Tensor();
+  at::Tensor reshaped(const at::Tensor& x, c10::IntArrayRef sizes) const {
+    at::Tensor found = is_direct && x.is_contiguous() ? viewed(view, x, sizes) : at::Tensor();
+    return found.defined() ? found : shown(x).reshape(sizes);
+  }
+
+  at::Tensor unflattened(const at::Tensor& x, c10::IntArrayRef sizes) const {
+    at::Tensor found = viewed(unsafe_view, x, sizes);
+    return found.defined() ? found : at::_unsafe_view(shown(x), sizes);
+  }
+
+  at::Tensor transposed(const at::Tensor& x) const {
+    at::Tensor found = viewed(t, x);
+    return found.defined() ? found : shown(x).t();
   }
 
   at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
     Call call;
-    const auto recipe = simple_recipe(mm, Recipe::NEW_TENSORS, call, left, right);
-    if (!recipe) return {};
+    const auto recipe = is_direct ? simple_recipe(mm, Recipe::NEW_TENSORS, call, left, right) : nullptr;
+    if (!recipe) return shown(left).mm(shown(right));
     c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
     prepare_operands(*recipe, call);
     return wrapped(call.operands[0].shard().mm(call.operands[1].shard()), recipe->steps.back().specs[0]);
@@ -59,7 +70,27 @@ struct Direct {
     if (state && state->flags) state->root.unsafeGetTensorImpl()->bump_version();
     return true;
   }
+
+ private:
+  at::Tensor viewed(const Op& op, const at::Tensor& x, const auto&... sizes) const {
+    Call call;
+    const auto recipe = is_direct ? simple_recipe(op, Recipe::ONE_VIEW, call, x, sizes...) : nullptr;
+    return recipe ? only_view(*recipe, call) : at::Tensor();
+  }
 };
+
+// Whether one edge of the running backward pass leads to `node`.
+inline bool has_one_user(const torch::autograd::Node* node) {
+  thread_local int pass = -1;
+  thread_local ska::flat_hash_map<const torch::autograd::Node*, int> users;
+  if (const int now = torch::autograd::get_current_graph_task_id(); std::exchange(pass, now) != now) {
+    users.clear();
+    for (const auto* each : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+      for (const auto& edge : each->next_edges()) ++users[edge.function.get()];
+    }
+  }
+  return users[node] == 1;
+}
 
 inline Ints as_matrix(c10::IntArrayRef sizes) {
   return {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()};
@@ -68,9 +99,8 @@ inline Ints as_matrix(c10::IntArrayRef sizes) {
 class LinearBackward : public torch::autograd::Node {
  public:
   // Like torch's node it keeps views, which an assignment to `.data` doesn't reach.
-  LinearBackward(const Direct& direct, const at::Tensor& x, const at::Tensor& weight, at::Tensor rows,
-                 at::Tensor columns)
-      : Node(torch::autograd::collect_next_edges(x, weight)), direct_(direct), sizes_(x.sizes()) {
+  LinearBackward(const Ops& ops, const at::Tensor& x, const at::Tensor& weight, at::Tensor rows, at::Tensor columns)
+      : Node(torch::autograd::collect_next_edges(x, weight)), ops_(ops), sizes_(x.sizes()) {
     if (weight.requires_grad()) x_ = {x, false}, rows_ = std::move(rows);
     if (x.requires_grad()) weight_ = {weight, false}, columns_ = std::move(columns);
   }
@@ -89,27 +119,16 @@ class LinearBackward : public torch::autograd::Node {
     const auto [rows, columns] = factors();
     const at::Tensor& given = grads[0];
     if (!given.defined()) return {{}, {}};
-    const bool is_direct = !c10::GradMode::is_enabled() && !is_mode_active() && !has_tangent(given) &&
-                           has_only_autograd(c10::impl::computeDispatchKeySet(given.key_set(), DispatchKeySet::FULL));
-    auto reshaped = [&](const at::Tensor& x, c10::IntArrayRef sizes) {
-      at::Tensor found = is_direct && x.is_contiguous() ? Direct::viewed(direct_.view, x, sizes) : at::Tensor();
-      return found.defined() ? found : shown(x).reshape(sizes);
-    };
-    auto transposed = [&](const at::Tensor& x) {
-      at::Tensor found = is_direct ? Direct::viewed(direct_.t, x) : at::Tensor();
-      return found.defined() ? found : shown(x).t();
-    };
-    auto product = [&](const at::Tensor& left, const at::Tensor& right) {
-      at::Tensor found = is_direct ? direct_.product(left, right) : at::Tensor();
-      return found.defined() ? found : shown(left).mm(shown(right));
-    };
-    const at::Tensor grad = reshaped(given, as_matrix(given.sizes()));
+    Ops ops = ops_;
+    ops.is_direct = !c10::GradMode::is_enabled() && !is_mode_active() && !has_tangent(given) &&
+                    has_only_autograd(c10::impl::computeDispatchKeySet(given.key_set(), DispatchKeySet::FULL));
+    const at::Tensor grad = ops.reshaped(given, as_matrix(given.sizes()));
     at::Tensor of_x, of_weight;
     if (task_should_compute_output(1)) {
-      const at::Tensor left = transposed(grad);
-      if (!(is_direct && accumulates(left, rows))) of_weight = product(left, rows);
+      const at::Tensor left = ops.transposed(grad);
+      if (!(ops.is_direct && accumulates(left, rows))) of_weight = ops.product(left, rows);
     }
-    if (task_should_compute_output(0)) of_x = reshaped(product(grad, transposed(columns)), sizes_);
+    if (task_should_compute_output(0)) of_x = ops.reshaped(ops.product(grad, ops.transposed(columns)), sizes_);
     Gil gil;
     return {shown(of_x), shown(of_weight)};
   }
@@ -123,12 +142,14 @@ class LinearBackward : public torch::autograd::Node {
   }
 
  private:
-  const Direct& direct_;
+  const Ops& ops_;
   const Ints sizes_;
   torch::autograd::SavedVariable x_, weight_;
   at::Tensor rows_, columns_;
 
   // Does the work of the weight's AccumulateGrad too, if nothing looks at what passes between them.
+  // Ranks differ in whether they do. So the weight must have no other gradient, whose sum with this
+  // one could communicate.
   bool accumulates(const at::Tensor& left, const at::Tensor& right) {
     using namespace torch::autograd;
     auto* next = dynamic_cast<AccumulateGrad*>(next_edge(1).function.get());
@@ -138,7 +159,7 @@ class LinearBackward : public torch::autograd::Node {
     if (Gil gil; checked(PyObject_CallOneArg(may_add_in_place, py::cast(next->variable).ptr())).ptr() != Py_True) {
       return false;
     }
-    return direct_.add_product(next->variable, next->*(&LinearBackward::mutex_), left, right);
+    return has_one_user(next) && ops_.add_product(next->variable, next->*(&LinearBackward::mutex_), left, right);
   }
 };
 
@@ -146,16 +167,34 @@ class LinearKernel : public Snapshot<at::_ops::linear> {
  public:
   at::Tensor operator()(DispatchKeySet keys, const at::Tensor& x, const at::Tensor& weight,
                         const std::optional<at::Tensor>& bias) {
-    at::Tensor y = (bias && bias->defined()) || !is_usual(keys, x, weight) ? at::Tensor() : fused(keys, x, weight);
-    return y.defined() ? y : Snapshot::operator()(keys, x, weight, bias);
+    const bool is_tracked =
+        keys.has(DispatchKey::AutogradFunctionality) && torch::autograd::compute_requires_grad(x, weight);
+    if ((bias && bias->defined()) || !is_usual(keys, x, weight) || (is_tracked && !may_track(x, weight))) {
+      return Snapshot::operator()(keys, x, weight, bias);
+    }
+    Ints sizes(x.sizes());
+    sizes.back() = weight.size(0);
+    at::Tensor columns, rows, y;
+    {
+      at::AutoDispatchBelowADInplaceOrView below;
+      columns = ops_.transposed(weight);
+      rows = ops_.reshaped(x, as_matrix(x.sizes()));
+      y = shown(ops_.unflattened(ops_.product(rows, columns), sizes));
+    }
+    if (is_tracked) {
+      torch::autograd::set_history(y, make_node<LinearBackward>(ops_, x, weight, std::move(rows), std::move(columns)));
+    }
+    return y;
   }
 
  private:
-  const Direct& direct_ = *new Direct;  // never freed: graphs may outlive the dispatcher
+  const Ops& ops_ = *new Ops;  // never freed: graphs may outlive the dispatcher
 
-  // Whether torch would take the steps of `fused`, and nothing else needs to see them.
+  // Whether torch would take those steps, and nothing else needs to see them.
   static bool is_usual(DispatchKeySet keys, const at::Tensor& x, const at::Tensor& weight) {
     if (!is_sharded(x) || !is_sharded(weight) || !has_only_autograd(keys) || is_mode_active()) return false;
+    const Spec& spec = *Sharded::of(x)->spec;  // of a pending sum, torch's node can save the total
+    if (spec.reduced || spec.mesh != Sharded::of(weight)->spec->mesh) return false;
     if (x.dim() < 3 || weight.dim() != 2 || weight.size(0) < 2 || weight.size(1) < 2) return false;
     if (!x.numel() || !x.is_floating_point() || !weight.is_contiguous()) return false;
     for (int64_t d = x.dim(), step = 1; d--; step *= x.size(d)) {
@@ -164,26 +203,10 @@ class LinearKernel : public Snapshot<at::_ops::linear> {
     return !has_tangent(x) && !has_tangent(weight);
   }
 
-  at::Tensor fused(DispatchKeySet keys, const at::Tensor& x, const at::Tensor& weight) const {
-    const bool is_tracked =
-        keys.has(DispatchKey::AutogradFunctionality) && torch::autograd::compute_requires_grad(x, weight);
-    if (is_tracked) {  // a leaf's gradient, like a bias's, would be handed on in another order
-      if ((x.requires_grad() && x.is_leaf()) || at::SavedTensorDefaultHooks::get_hooks()) return {};
-      if (x.is_inference() || weight.is_inference()) return {};
-    }
-    at::Tensor columns = Direct::viewed(direct_.t, weight);
-    at::Tensor rows = Direct::viewed(direct_.view, x, as_matrix(x.sizes()));
-    const at::Tensor matrix = rows.defined() && columns.defined() ? direct_.product(rows, columns) : at::Tensor();
-    if (!matrix.defined()) return {};
-    Ints sizes(x.sizes());
-    sizes.back() = weight.size(0);
-    at::Tensor y = Direct::viewed(direct_.unsafe_view, matrix, sizes);
-    y = y.defined() ? shown(y) : at::_unsafe_view(shown(matrix), sizes);
-    if (is_tracked) {
-      torch::autograd::set_history(
-          y, make_node<LinearBackward>(direct_, x, weight, std::move(rows), std::move(columns)));
-    }
-    return y;
+  // A leaf's gradient, like a bias's, would be handed on in another order.
+  static bool may_track(const at::Tensor& x, const at::Tensor& weight) {
+    if ((x.requires_grad() && x.is_leaf()) || at::SavedTensorDefaultHooks::get_hooks()) return false;
+    return !x.is_inference() && !weight.is_inference();
   }
 };
 

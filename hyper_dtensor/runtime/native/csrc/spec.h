@@ -67,6 +67,7 @@ using Specs = c10::SmallVector<SpecPtr, 2>;
 class Spec : public std::enable_shared_from_this<Spec> {
  public:
   py::object form;
+  const PyObject* mesh = nullptr;  // which `form` keeps alive
   using Numbers = c10::SmallVector<int64_t, 12>;
   Numbers numbers;
   Ints sizes, strides, local_sizes, local_strides;
@@ -87,6 +88,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
     }
     auto made = std::make_shared<Spec>();
     made->form = object.attr("form");
+    made->mesh = object.attr("mesh").ptr();
     made->dtype = c10::scalarTypeToTypeMeta(object.attr("dtype").cast<at::ScalarType>());
     made->is_split = py::len(object.attr("sharded_axes")) > 0;
     TORCH_CHECK(py::len(object.attr("shape")) == py::len(object.attr("strides")),
@@ -116,6 +118,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
     if (SpecPtr spec = find(form, own)) return spec;
     auto made = std::make_shared<Spec>();
     made->form = form;
+    made->mesh = mesh;
     made->dtype = dtype;
     made->is_split = is_split;
     made->is_dense = is_dense;
