@@ -53,6 +53,12 @@ def meshes_of(root: nn.Module) -> set[Mesh]:
     return {plan.mesh for each in root.modules() for plan in vars(each).get(_PLANS, ()) if plan}
 
 
+def roots_of(module: nn.Module) -> list[nn.Module]:
+    """The models around `module` that `shard_module` was given."""
+    roots = (plan.root() for plan in vars(module).get(_PLANS, ()) if plan)
+    return [root for root in roots if root is not None]
+
+
 def _note(module: nn.Module, plan: _AppliedPlan) -> None:
     if plan not in (plans := vars(module).get(_PLANS, ())):
         vars(module)[_PLANS] = (*plans, plan)

@@ -19,7 +19,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.named import placements_on
 from hyper_dtensor.layout.placement import as_placement
 from hyper_dtensor.parallel import batch_axes, generation, late_parameters, plans
-from hyper_dtensor.parallel.apply import replace_tensors
+from hyper_dtensor.parallel.apply import is_replacing, replace_tensors
 from hyper_dtensor.parallel.batch_axes import BatchAxes
 from hyper_dtensor.parallel.fsdp import hooks
 from hyper_dtensor.parallel.plan_builder import (
@@ -32,6 +32,10 @@ from hyper_dtensor.parallel.plan_builder import (
     Target,
 )
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
+from hyper_dtensor.runtime.observe.observers import Cause
+from hyper_dtensor.runtime.redistribute import moves
+
+_BUFFER = Cause("register_buffer", "with local batches a buffer is a rank's own", is_explicit=True)
 
 
 def with_contract(steps: list[ReadyPlan], root: nn.Module, local_batches: bool) -> list[ReadyPlan]:
@@ -182,6 +186,18 @@ class _OwnBuffers:
         if not self._is_outside(x):
             return x
         return x._local if x._spec.is_replicated else self.batch.alias(x)
+
+
+def on_buffer(owner: nn.Module, name: str, x: Any) -> Tensor | None:
+    """Torch calls this before it assigns a buffer. One made from a weight leaves the mesh too."""
+    if not isinstance(x, ShardedTensorBase) or is_replacing.get():
+        return None
+    for root in late_parameters.roots_of(owner):
+        for module, batch in batch_axes.marked(root):
+            if module is root and x._spec.mesh is batch.mesh is not batch.inner:
+                own = moves.copy_as(x.detach(), batch.inside(x._spec), _BUFFER)
+                return own if batch.inner else own._local
+    return None
 
 
 @dataclass(frozen=True)

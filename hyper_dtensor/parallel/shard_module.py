@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
@@ -27,7 +28,8 @@ from hyper_dtensor.parallel import (
     quantized_formats,
 )
 from hyper_dtensor.parallel.apply import apply, check_ranks_agree, successor
-from hyper_dtensor.parallel.local_batches import computing_mesh, with_contract
+from hyper_dtensor.parallel.fsdp import stand_in
+from hyper_dtensor.parallel.local_batches import computing_mesh, on_buffer, with_contract
 from hyper_dtensor.parallel.plan_builder import PlanBuilder, Target, flattened, split_further
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.factories import distribute_tensor
@@ -112,7 +114,9 @@ def _hook_registrations() -> None:
     """The hooks stay, because other threads may be running torch's loop over the hooks."""
     register_module_parameter_registration_hook(_spread)  # type: ignore[arg-type]
     register_module_parameter_registration_hook(late_parameters.on_registration)
+    register_module_parameter_registration_hook(stand_in.on_registration)
     register_module_module_registration_hook(late_parameters.on_registration)
+    register_module_buffer_registration_hook(on_buffer)  # type: ignore[arg-type]
     optimizer_state.check_each_optimizer()
     input_check.note_optimizer_steps()
     register_module_module_registration_hook(foreign_wrappers.on_registration)

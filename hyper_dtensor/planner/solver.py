@@ -120,7 +120,10 @@ class Problem:
             size = sum(spec.numel for spec in terms if entry in spec.partial)
             return entry[0] not in self.sharding_axes and all(r.numel <= size for r in results)
 
-        sums = {entry for spec in terms for entry in spec.partial if entry[1] == "sum"}
+        # An average that is added to, as a gradient is with local batches, stays pending too.
+        is_averaged = self.written and all(r.dtype.is_floating_point for r in results)
+        ops = ("sum", "avg") if is_averaged else ("sum",)
+        sums = {entry for spec in terms for entry in spec.partial if entry[1] in ops}
         return tuple(filter(is_worthwhile, sorted(sums)))
 
     def layouts(self, choice: Choice) -> Solution:

@@ -17,7 +17,7 @@ from torch import nn
 import hyper_dtensor as hd
 from hyper_dtensor.layout import spec
 from hyper_dtensor.runtime import dispatch, native
-from hyper_dtensor.runtime.handlers.rng import generators
+from hyper_dtensor.runtime.handlers.rng import agreement
 from hyper_dtensor.runtime.observe import observers
 from messages import placed
 
@@ -202,7 +202,7 @@ def scalars(mesh):
 
 def steps(mesh):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generators, "_MAX_DRAWS", 100)  # so that the warm-up fills their record
+        patch.setattr(agreement, "_MAX_DRAWS", 100)  # so that the warm-up fills their record
         return growth(trainer(mesh), 200, 10_000)
 
 

@@ -220,7 +220,7 @@ def check(seed):
 
 
 @pytest.mark.promise
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [*range(3), "0 150"])  # which writes a cast weight's `.data`
 def test_random_models(seed):
     check(seed)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
@@ -383,6 +384,7 @@ def test_a_loss_with_a_penalty_stays_the_ranks_own(name):
         lambda weight: weight.data.clamp_(-0.2, 0.3),
         lambda weight: weight.data[1].mul_(0.5),
         lambda weight: setattr(weight, "data", weight.data.mul_(0.5)),
+        lambda weight: setattr(weight, "data", weight.data.renorm(2, 0, 0.25)),
     ],
 )
 def test_a_layer_may_write_through_data(plan, write):
@@ -403,12 +405,81 @@ def test_a_layer_may_write_through_data(plan, write):
     simulate(body, dp=2)
 
 
-def test_accumulating_saves_the_reductions():
+@pytest.mark.parametrize("name", ["data parallel", "fully sharded", "both"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_accumulating_saves_the_reductions(name, set_to_none):
     def body(mesh):
-        model = shard(Model(1), mesh, DP)
-        with hd.accumulating(), hd.explain() as report:
-            token_loss(model, mesh.get_rank()).backward()
-        assert not report.collectives
+        model = shard(Model(1), mesh, PLANS[name])
+        for _ in range(2):
+            with hd.accumulating(), hd.explain() as report:
+                for step in range(3):
+                    token_loss(model, mesh.get_local_rank("dp"), step).backward()
+            assert not [c for c in report.collectives if "reduce" in c.kind and "dp" in c.axes]
+            token_loss(model, mesh.get_local_rank("dp")).backward()
+            model.zero_grad(set_to_none)
+
+    simulate(body, dp=2, tp=2 if name == "both" else 1)
+
+
+@pytest.mark.parametrize("plan", [DP, FSDP])
+def test_ranks_may_accumulate_over_several_batches(plan):
+    simulate(lambda mesh: check(Model(1).double(), mesh, plan, micro=4), dp=3)
+
+
+@pytest.mark.parametrize("name", ["data parallel", "fully sharded", "both"])
+def test_a_model_may_be_pruned_after_it_was_sharded(name):
+    def body(mesh):
+        reference = copy.deepcopy(model := Model(1).double())
+        for each in (shard(model, mesh, PLANS[name]), reference):
+            prune.l1_unstructured(each.layers[0].down, "weight", 0.3)
+        index = mesh.get_local_rank("dp")
+        with torch.no_grad():
+            got, want = token_loss(model, index), token_loss(reference, index)
+        torch.testing.assert_close(whole(got), want)
+        assert_trains_alike(model, reference, index, 2)
+
+    simulate(body, dp=2, tp=2 if name == "both" else 1)
+
+
+@pytest.mark.parametrize("plan", [DP, FSDP])
+def test_evaluation_refuses_an_attribute_on_the_whole_mesh(plan):
+    def body(mesh):
+        model = shard(nn.Linear(4, 4), mesh, plan)
+        scale = model.bias.detach().abs()
+        model.register_forward_hook(lambda _, args, y: y * scale)
+        with torch.no_grad(), pytest.raises(hd.ShardingError, match="mixes the ranks' batches"):
+            model(torch.ones(2, 4) * mesh.get_rank())
+
+    simulate(body, dp=2)
+
+
+@pytest.mark.parametrize("plan", [DP, plans.fully_sharded("dp", layers=[])])
+def test_forward_may_tie_weights(plan):
+    def tie(model, _):
+        model[1].weight = model[1].again = model[0].weight
+
+    def loss(model, index, step):
+        return model(torch.ones(2, 4) * (index + step)).square().mean()
+
+    def body(mesh):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model.register_forward_pre_hook(tie)
+        reference = copy.deepcopy(model)
+        assert_trains_alike(shard(model, mesh, plan), reference, mesh.get_rank(), 2, loss)
+        assert model[1].again is model[0].weight is model[1].weight
+
+    simulate(body, dp=2)
+
+
+@pytest.mark.parametrize("plan", [DP, FSDP])
+def test_a_rank_that_skips_a_step_is_found(plan):
+    def body(mesh):
+        model = shard(nn.Linear(4, 4), mesh, plan)
+        model(torch.ones(4)).sum().backward()
+        if mesh.get_rank():
+            torch.optim.SGD(model.parameters()).step()
+        with pytest.raises(hd.ShardingError, match=r"(?s)different updates.*none.*optimizer's"):
+            model(torch.ones(4)).sum().backward()
 
     simulate(body, dp=2)
 

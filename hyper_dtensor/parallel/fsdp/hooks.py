@@ -74,7 +74,7 @@ class _Entry:
             for slot, original, cast in casts:
                 slot.put(original, instead_of=cast)
             _end(call)
-        layer.finish(call.gathered, output)
+        layer.finish(call.gathered, (args, kwargs), output)
         return output
 
     @modules.not_traced

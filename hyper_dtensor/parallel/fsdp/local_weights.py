@@ -24,6 +24,7 @@ from hyper_dtensor.parallel.fsdp.weight import Slot, Weight
 from hyper_dtensor.runtime import dispatch, native
 from hyper_dtensor.runtime.collectives import rank_check
 from hyper_dtensor.runtime.core import wrapper
+from hyper_dtensor.runtime.core.containers import tensors_in
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.grad import leaf_hooks, widening
 
@@ -64,6 +65,7 @@ class _Local(Weight):
             return
         x = self.stand_in
         self._swap(x, self.source, False)
+        stand_in.restore_ties(x)
         memory = x if self.seen is self._memory else x._local
         if not _compat.is_alias(memory, self._memory) or self.is_written():
             # Like the write itself, the one to the parameter is hidden from autograd, or is not.
@@ -159,6 +161,13 @@ class _Alias(_Local):
     def forget_writes(self) -> None:
         pass
 
+    def _keep_writes(self, value: Tensor, target: ShardedTensorBase) -> None:
+        """A plain stand-in's version counts even the writes to its parameter's `.data`."""
+        if isinstance(value, ShardedTensorBase):
+            super()._keep_writes(value, target)
+        else:
+            self.seen.data.copy_(value.detach())
+
 
 class _Aliases(GatheredParams):
     """Weights with nothing to gather or to free."""
@@ -191,15 +200,15 @@ class GradientLog:
         self.batch = batch
         self.made: list[str] = []
         self.direct_pass = -1  # in which native nodes may wrap gradients: see csrc/stand_in.h
+        self.keeps_terms = False  # as gradients, so that a first one must be copied
         self._unreduced: set[str] = set()
         if batch.count > 1 and widening.take_notes(batch.mesh):
             dispatch.forget_plans()
 
     def begin(self) -> None:
         """Call it before the pass has a reducer, so that the check precedes the last bucket."""
-        self.made = []
-        if self.batch.count > 1 and not leaf_hooks.is_accumulating():
-            self.direct_pass = _compat.backward_id()
+        self.made, self.direct_pass = [], _compat.backward_id()
+        self.keeps_terms = self.batch.count == 1 or leaf_hooks.is_accumulating()
         _compat.after_backward(self._end)
 
     def note(self, weight: Weight) -> None:
@@ -216,7 +225,23 @@ class GradientLog:
             self._unreduced.update(self.made)
         elif self.made and self.batch.count > 1:
             earlier, self._unreduced = sorted(self._unreduced.difference(self.made)), set()
-            rank_check.gradients(self.batch.across, self.made, earlier)
+            updates = rank_check.take_updates(self.batch.mesh)
+            rank_check.gradients(self.batch.across, self.made, earlier, updates)
+
+
+def refuse_mixed(batch: BatchAxes, inputs: Any, results: Sequence[Tensor]) -> None:
+    """What a rank's own batch has made of a tensor on the whole mesh is on that mesh too."""
+
+    def is_wide(x: Tensor) -> bool:
+        return isinstance(x, ShardedTensorBase) and x._spec.mesh is batch.mesh
+
+    is_mixed = any(is_wide(x) and x.numel() > 1 and not widening.is_marked(x) for x in results)
+    if is_mixed and batch.count > 1 and not any(map(is_wide, tensors_in(inputs))):
+        raise ShardingError(
+            "with local_batches=True, forward has used a tensor on the whole mesh, such as one "
+            "that was computed from a parameter outside its layer. That mixes the ranks' batches. "
+            "Compute it in forward, register it as a buffer, or keep its full_tensor()."
+        )
 
 
 def gathered(

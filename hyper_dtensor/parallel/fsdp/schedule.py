@@ -297,12 +297,13 @@ class Layer:
         return gathered
 
     @modules.unobserved
-    def finish(self, gathered: GatheredParams, output: Any) -> None:
+    def finish(self, gathered: GatheredParams, inputs: Any, output: Any) -> None:
         if _compat.backward_id() >= 0:
             return
         schedule = self.schedule
         self.preceding, schedule.ended = schedule.ended, self
-        levels = (level for x in tensors_in(output) for level in transforms.levels(x))
+        returned = tensors_in(output)
+        levels = (level for x in returned for level in transforms.levels(x))
         results = [x for x in levels if x.grad_fn is not None]
         if results:
             hook = _BeforeBackward(self, gathered)
@@ -313,6 +314,8 @@ class Layer:
         if not self.enclosing and schedule.started:
             schedule.started.following = None
             schedule.reshard_all_but(self)
+        if schedule.options.batch and not schedule.depth:
+            local_weights.refuse_mixed(schedule.options.batch, inputs, returned)
 
     # Backward
 

@@ -57,6 +57,7 @@ class StandIn(_Mixin):
     _on_gradient: Callable[[Tensor], Tensor]  # gives what goes on to the parameter
     _direct: tuple[Any, str] | None  # the GradientLog and the name that a native node needs
     _linked_for: object
+    _ties: list[tuple[nn.Module, str]]  # where `forward` has assigned it
 
     is_leaf = _shared("is_leaf")
     grad = _shared("grad")
@@ -147,6 +148,7 @@ def make(
         with torch.inference_mode(False):
             x, kind = nn.Parameter(gathered, requires_grad=False), _Plain
     vars(x).update(_parameter=parameter, _on_gradient=on_gradient, _direct=direct, _linked_for=None)
+    vars(x)["_ties"] = []
     x.__class__ = kind
     return x
 
@@ -164,6 +166,19 @@ def link(x: StandIn, *, anew: bool = False) -> None:
             elif parameter.requires_grad:
                 _Link.apply([x], parameter)
                 autograd_graph.run_when_ready(_compat.tensor_base.grad_fn.__get__(x))
+
+
+def on_registration(owner: nn.Module, name: str, x: Any) -> None:
+    """Torch calls this before it assigns a parameter."""
+    if isinstance(x, StandIn) and _parameter(x) is not None:
+        x._ties.append((owner, name))
+
+
+def restore_ties(x: StandIn) -> None:
+    while x._ties:
+        owner, name = x._ties.pop()
+        if (table := modules.own_parameters(owner)).get(name) is x:
+            table[name] = x._parameter
 
 
 def parameter_of(x: Any) -> Any:

@@ -181,15 +181,19 @@ class _Replaced(Weight):
         if not self.is_shown:
             stand_in.link(self.stand_in)
             self.slot.put(self.stand_in, instead_of=self.source)
-            self.is_shown = True
+            self.is_shown, self.version = True, _compat.version(self.stand_in)
 
     def hide(self) -> None:
         if not self.is_shown:
             return
         self.slot.put(self.source, instead_of=self.stand_in)
+        stand_in.restore_ties(self.stand_in)
         self.is_shown = False
         if self.stand_in._alias_state is not self.state or self.is_written():
-            self._keep_writes(self.stand_in, shard_of(self.source))
+            # Like the write itself, the one to the parameter is hidden from autograd, or is not.
+            target: Any = shard_of(self.source)
+            is_seen = _compat.version(self.stand_in) != self.version
+            self._keep_writes(self.stand_in, target if is_seen else target.data)
             wrapper.rebind(self.stand_in, self.copy)
             stand_in.link(self.stand_in, anew=True)
 

@@ -49,7 +49,7 @@ def forward(
 ) -> None:
     """`by_line` tells calls apart by their source line, where the inputs' values can't."""
     inputs = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in plain)
-    updates = " and ".join(sorted(comm.this_rank().pop((_UPDATES, mesh), ())))
+    updates = take_updates(mesh)
     call = Call(what, inputs, comm.user_line(), updates)
     facts = what, inputs, updates, os.path.basename(call.line) if by_line else ""
     _start(mesh, facts, plain, call, functools.partial(_judge, may_differ))
@@ -58,6 +58,10 @@ def forward(
 def note_update(mesh: Mesh, what: str) -> None:
     """A write to weights moves nothing, so only the next call can find a rank that skipped it."""
     comm.this_rank().setdefault((_UPDATES, mesh), set()).add(what)
+
+
+def take_updates(mesh: Mesh) -> str:
+    return " and ".join(sorted(comm.this_rank().pop((_UPDATES, mesh), ())))
 
 
 def expect_backward(mesh: Mesh) -> None:
@@ -71,16 +75,20 @@ def backward(mesh: Mesh) -> None:
         _start(mesh, (), (), Call("backward", "", comm.user_line()), _judge_paths)
 
 
-def gradients(mesh: Mesh, made: list[str], earlier: list[str]) -> None:
+def gradients(mesh: Mesh, made: list[str], earlier: list[str], updates: str) -> None:
     """With local batches, the parameters that got gradients: in order, and only in earlier passes.
 
     Buckets would otherwise add up the gradients of different parameters.
     """
-    _start(mesh, (made, earlier), (), [*made, *earlier], _judge_gradients)
+    note = [*made, *earlier], Call("backward", "", comm.user_line(), updates)
+    _start(mesh, (made, earlier, updates), (), note, _judge_gradients)
     comparison.settle_on_cpu()
 
 
-def _judge_gradients(names: dict[int, list[str]]) -> ShardingError:
+def _judge_gradients(notes: dict[int, tuple[list[str], Call]]) -> ShardingError:
+    if error := _judge_updates({rank: call for rank, (_, call) in notes.items()}):
+        return error
+    names = {rank: made for rank, (made, _) in notes.items()}
     rows = itertools.zip_longest(*names.values(), fillvalue="no more")
     first = next((row for row in rows if len(set(row)) > 1), ["another order"] * len(names))
     return ShardingError(
@@ -168,15 +176,21 @@ def _judge_paths(calls: dict[int, Call]) -> ShardingError:
     return different_calls({rank: str(call) for rank, call in calls.items()})
 
 
+def _judge_updates(calls: dict[int, Call]) -> ShardingError | None:
+    if len({call.updates for call in calls.values()}) == 1:
+        return None
+    rows = {rank: f"{call.updates or 'none'}, before {call}" for rank, call in calls.items()}
+    return ShardingError(
+        f"the ranks made different updates of the weights.\n{by_rank(rows)}\n"
+        "Every rank must make each one, since it changes only that rank's shards and copies."
+    )
+
+
 def _judge(may_differ: Callable[[], bool], calls: dict[int, Call]) -> ShardingError | None:
     if len({(call.what, os.path.basename(call.line)) for call in calls.values()}) > 1:
         return _judge_paths(calls)
-    if len({call.updates for call in calls.values()}) > 1:
-        rows = {rank: f"{c.updates or 'none'}, before {c}" for rank, c in calls.items()}
-        return ShardingError(
-            f"the ranks made different updates of the weights.\n{by_rank(rows)}\n"
-            "Every rank must make each one, since it changes only that rank's shards and copies."
-        )
+    if error := _judge_updates(calls):
+        return error
     if may_differ():
         return None
     return ShardingError(

@@ -76,7 +76,7 @@ def mark_parameter(x: ShardedTensorBase) -> None:
     alias_state.extras_of(wrapper.alias_state_of(x)).meets_own_batches = True
 
 
-def _is_marked(x: Any) -> bool:
+def is_marked(x: Any) -> bool:
     extras = x._alias_state and alias_state.lineage(x._alias_state)[-1].extras
     return bool(extras and extras.meets_own_batches)
 
@@ -103,7 +103,7 @@ def run_on_own(schema: Schema, named: dict[str, Any], tensors: list[Tensor]) -> 
     else:
         broadcasts = max(x.ndim for x in others) > max(x.ndim for x in wide.values())
         is_applied = schema.packet in _LAYER_OPS or (is_pointwise and broadcasts)
-        if not is_applied or not all(map(_is_marked, wide.values())):
+        if not is_applied or not all(map(is_marked, wide.values())):
             return NotImplemented
         if tracked:
             raise ShardingError(

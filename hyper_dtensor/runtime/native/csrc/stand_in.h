@@ -1,6 +1,7 @@
 // The autograd node of a plain stand-in that shares its parameter's memory: see fsdp/local_weights.py.
 #pragma once
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "node.h"
@@ -25,7 +26,8 @@ class StandInBackward : public torch::autograd::Node {
     Gil gil;
     if (is_ordinary && usual_ && grad.key_set() == keys_ && grad.dtype() == usual_->dtype &&
         grad.sizes() == c10::IntArrayRef(usual_->local_sizes) && is_packed(grad, *usual_) &&
-        log_.object.attr("direct_pass").cast<int>() == torch::autograd::get_current_graph_task_id()) {
+        log_.object.attr("direct_pass").cast<int>() == torch::autograd::get_current_graph_task_id() &&
+        (has_earlier_gradient() || !log_.object.attr("keeps_terms").cast<bool>())) {
       py::list(log_.object.attr("made")).append(name_.object);
       return {shown(Sharded::fresh(grad, usual_))};
     }
@@ -43,6 +45,11 @@ class StandInBackward : public torch::autograd::Node {
   Function convert_, log_, name_;
   SpecPtr usual_;
   c10::DispatchKeySet keys_;
+
+  bool has_earlier_gradient() const {
+    const auto* next = dynamic_cast<torch::autograd::AccumulateGrad*>(next_edge(0).function.get());
+    return next && next->variable.grad().defined();
+  }
 };
 
 inline void link_stand_in(const at::Tensor& x, const at::Tensor& parameter, py::object convert,
