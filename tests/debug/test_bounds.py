@@ -186,8 +186,9 @@ def growth(work, warm_up, count):
 
 
 def shapes(mesh):
-    def work(i):  # small integers are shared, so caches would grow as the sizes left them behind
-        x = hd.empty(1000 + i, device_mesh=mesh, placements=("dp",), dtype=torch.uint8).zero_()
+    def work(i):  # each size is new, but if they kept growing, freed memory could never serve them
+        size = 1000 + i * 7919 % 160_000
+        x = hd.empty(size, device_mesh=mesh, placements=("dp",), dtype=torch.uint8).zero_()
         if i % 8 == 0:
             x.full_tensor()
 
