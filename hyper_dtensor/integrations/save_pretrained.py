@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -48,6 +49,8 @@ def _follow_imports() -> None:
 
 
 def _wrap_loaded(*_: Any) -> None:
+    if torch.compiler.is_compiling():  # a forward pass that slices a ModuleList builds one
+        return
     if kind := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
         _wrap(kind, _save_model)
     if kind := getattr(home := sys.modules.get("peft.peft_model"), "PeftModel", None):

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hyper_dtensor.errors import ShardingError
@@ -190,7 +191,7 @@ class _OwnBuffers:
 
 def on_buffer(owner: nn.Module, name: str, x: Any) -> Tensor | None:
     """Torch calls this before it assigns a buffer. One made from a weight leaves the mesh too."""
-    if not isinstance(x, ShardedTensorBase) or is_replacing.get():
+    if torch.compiler.is_compiling() or not isinstance(x, ShardedTensorBase) or is_replacing.get():
         return None
     for root in late_parameters.roots_of(owner):
         for module, batch in batch_axes.marked(root):

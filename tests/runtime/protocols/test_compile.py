@@ -326,6 +326,17 @@ def test_ready_plans_with_activation_checkpointing(plan, fullgraph):
     hd.simulate(body, x=2)
 
 
+def test_a_forward_that_builds_a_module_list_compiles_once():
+    """It runs the global hooks by which we follow transformers' import and a model's changes."""
+    pytest.importorskip("transformers.modeling_utils")
+    hd.simulate(lambda mesh: hd.shard_module(torch.nn.Linear(2, 2), mesh, {}), x=1)
+    layers, counter = torch.nn.ModuleList([torch.nn.Tanh()]), CompileCounterWithBackend("eager")
+    compiled = torch.compile(lambda x: layers[:1][0](x), backend=counter, fullgraph=True)
+    for _ in range(3):
+        compiled(torch.ones(2))
+    assert counter.frame_count == 1
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -348,7 +359,7 @@ def test_a_hugging_face_llama_with_changing_batches_and_lengths(gloo, backend):
                 each(tokens, labels=tokens).loss.backward()
             grads = [[whole(p.grad) for p in each.parameters()] for each in (model, plain)]
             torch.testing.assert_close(*grads)
-        assert counter.frame_count == 2
+        assert counter.frame_count == 3  # fixed sizes, then small all-reduces, then large ones
 
     gloo(body, tp=2, timeout=1500)
 
