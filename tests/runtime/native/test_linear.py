@@ -128,11 +128,13 @@ def test_it_refuses_what_torchs_nodes_refuse():
     hd.simulate(body, x=2)
 
 
-def test_backward_reads_the_weight_that_forward_read():
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_reads_the_operands_that_forward_read(create_graph):
     def program(x, weight):
-        y = layer(x, weight)
-        weight.data = torch.zeros_like(weight)
-        return torch.autograd.grad(y.sum(), x)
+        y = F.linear(h := x * 2, weight)
+        weight.data, h.data = torch.zeros_like(weight), torch.zeros_like(h)
+        h.detach_()
+        return torch.autograd.grad(y.sum(), (x, weight), create_graph=create_graph)
 
     hd.simulate(lambda mesh: assert_alike(program, *warm(mesh)), x=2)
 

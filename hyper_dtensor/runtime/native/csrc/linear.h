@@ -96,13 +96,51 @@ inline Ints as_matrix(c10::IntArrayRef sizes) {
   return {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()};
 }
 
+// A view of an operand, as torch's node keeps. A later change to the operand's `.data` or to its
+// history doesn't reach it.
+class Factor {
+ public:
+  Factor() = default;
+  Factor(const at::Tensor& operand, at::Tensor view)
+      : view_(std::move(view)), counter_(torch::autograd::impl::version_counter(operand)),
+        version_(counter_.current_version()) {}
+
+  // With grad mode on, `invert` gives the operand again, and `take` the view with a history.
+  at::Tensor unpack(const torch::autograd::Edge& edge, const auto& invert, const auto& take) const {
+    TORCH_CHECK(!is_freed_, torch::autograd::ERR_BACKWARD_TWICE);
+    if (!view_.defined()) return view_;
+    TORCH_CHECK(counter_.current_version() == version_,
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                "an operand of linear is at version ", counter_.current_version(), "; expected version ", version_);
+    if (!c10::GradMode::is_enabled()) return view_;
+    at::Tensor operand;
+    {
+      at::AutoDispatchBelowADInplaceOrView below;
+      operand = shown(invert(view_));
+    }
+    torch::autograd::impl::set_version_counter(operand, counter_);
+    if (edge.is_valid()) torch::autograd::impl::set_gradient_edge(operand, edge);
+    return take(operand);
+  }
+
+  void free() {
+    is_freed_ |= view_.defined();
+    view_.reset();
+  }
+
+ private:
+  at::Tensor view_;
+  c10::VariableVersion counter_;
+  uint32_t version_ = 0;
+  bool is_freed_ = false;
+};
+
 class LinearBackward : public torch::autograd::Node {
  public:
-  // Like torch's node it keeps views, which an assignment to `.data` doesn't reach.
   LinearBackward(const Ops& ops, const at::Tensor& x, const at::Tensor& weight, at::Tensor rows, at::Tensor columns)
       : Node(torch::autograd::collect_next_edges(x, weight)), ops_(ops), sizes_(x.sizes()) {
-    if (weight.requires_grad()) x_ = {x, false}, rows_ = std::move(rows);
-    if (x.requires_grad()) weight_ = {weight, false}, columns_ = std::move(columns);
+    if (weight.requires_grad()) rows_ = {x, std::move(rows)};
+    if (x.requires_grad()) columns_ = {weight, std::move(columns)};
   }
 
   std::string name() const override { return "ShardedLinearBackward"; }
@@ -110,9 +148,10 @@ class LinearBackward : public torch::autograd::Node {
   // The operands of the product: the input as a matrix, and the transposed weight.
   std::pair<at::Tensor, at::Tensor> factors() {
     std::lock_guard lock(mutex_);
-    const at::Tensor x = x_.unpack(), weight = weight_.unpack();  // which check for writes
-    if (!c10::GradMode::is_enabled()) return {rows_, columns_};
-    return {x.defined() ? x.reshape(as_matrix(sizes_)) : x, weight.defined() ? weight.t() : weight};
+    auto as_input = [&](const at::Tensor& rows) { return shown(rows).reshape(sizes_); };
+    auto as_rows = [&](const at::Tensor& x) { return x.reshape(as_matrix(sizes_)); };
+    auto transposed = [](const at::Tensor& x) { return shown(x).t(); };
+    return {rows_.unpack(next_edge(0), as_input, as_rows), columns_.unpack(next_edge(1), transposed, transposed)};
   }
 
   torch::autograd::variable_list apply(torch::autograd::variable_list&& grads) override {
@@ -135,17 +174,14 @@ class LinearBackward : public torch::autograd::Node {
 
   void release_variables() override {
     std::lock_guard lock(mutex_);
-    x_.reset_data();
-    weight_.reset_data();
-    rows_.reset();
-    columns_.reset();
+    rows_.free();
+    columns_.free();
   }
 
  private:
   const Ops& ops_;
   const Ints sizes_;
-  torch::autograd::SavedVariable x_, weight_;
-  at::Tensor rows_, columns_;
+  Factor rows_, columns_;
 
   // Does the work of the weight's AccumulateGrad too, if nothing looks at what passes between them.
   // Ranks differ in whether they do. So the weight must have no other gradient, whose sum with this
