@@ -356,6 +356,58 @@ def test_a_gradient_penalty():
     compare(Stack(2), pipeline(), tokens(3), loss, turns="a later one")
 
 
+@pytest.mark.promise
+@pytest.mark.parametrize("other", [hd.plans.data_parallel, hd.plans.fully_sharded])
+@pytest.mark.filterwarnings("ignore:the pipeline runs one micro-batch at a time")
+@pytest.mark.parametrize("one_reads", [False, True])
+def test_ranks_with_local_batches_may_differ_in_what_they_learn(other, one_reads):
+    """One meets new lengths, and so follows layers that the other skips. Or it can't overlap."""
+    plain = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    batches = [[torch.randn(2, 3 + rank * i, 4) for i in range(4)] for rank in range(2)]
+    reference = copy.deepcopy(plain)
+    (sum(reference(x).square().mean() for own in batches for x in own) / 2).backward()
+
+    def body(mesh):
+        plan, rank = [pipeline(), other("dp")], mesh.get_local_rank("dp")
+        model = hd.shard_module(copy.deepcopy(plain), mesh, plan, local_batches=True)
+
+        def loss(x):
+            found = model(x).square().mean()
+            assert not (one_reads and rank) or found.item() > 0
+            return found
+
+        for _ in range(2):
+            model.zero_grad()
+            hd.forward_backward(loss, copy.deepcopy(batches[rank]))
+            for got, wanted in zip(model.parameters(), reference.parameters(), strict=True):
+                assert_close(whole(got.grad), wanted.grad)
+
+    simulate(body, dp=2, pp=2)
+
+
+def tied():
+    model = Stack(2)
+    model.head.weight = model.embed.weight
+    return model
+
+
+def test_loss_fn_may_take_the_gradient_of_a_tied_weight():
+    def loss(model, x):
+        y = model(x)
+        return y + torch.autograd.grad(y, model.embed.weight, create_graph=True)[0].square().sum()
+
+    compare(tied(), pipeline(), tokens(3), loss, turns="a later one")
+
+
+def test_a_hook_on_a_tied_weight_sees_each_whole_gradient():
+    def loss(model, x):
+        if not model.embed.weight._backward_hooks:
+            model.embed.weight.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
+        return model(x)
+
+    compare(tied(), pipeline(), tokens(3), loss)
+
+
 def bare_block():
     """Its products are one node each, and all tensors have one size, so none may be swapped."""
     return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())

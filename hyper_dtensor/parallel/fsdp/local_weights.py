@@ -212,7 +212,8 @@ class GradientLog:
         _compat.after_backward(self._end)
 
     def note(self, weight: Weight) -> None:
-        self.made.append(weight.slot.name)
+        if weight.source._spec.is_here:  # ranks differ in which other stages' layers they skip
+            self.made.append(weight.slot.name)
 
     def _end(self) -> None:
         if self.made and (line := widening.taken(self.batch.mesh, _compat.backward_id())):

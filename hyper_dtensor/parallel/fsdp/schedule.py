@@ -136,6 +136,9 @@ class Layer:
     def _reset(self) -> None:
         self.following: Layer | None = None  # what to prefetch: its neighbours in the last pass
         self.preceding: Layer | None = None
+        # On another stage. With local batches, ranks differ in whether they skip such a layer, so
+        # it has no say in when the others are gathered.
+        self.is_elsewhere = False
         self.running: GatheredParams | None = None
         self.latest: GatheredParams | None = None  # a backward pass may need earlier ones too
         self.latest_key: list[tuple[int, int, bool]] = []
@@ -187,7 +190,8 @@ class Layer:
         return self.latest
 
     def _gathered(self, sources: list[_Source]) -> GatheredParams:
-        schedule = self.schedule
+        schedule, places = self.schedule, {x._spec.is_here for _, x, _ in sources}
+        self.is_elsewhere = bool(self.enclosing) and places == {False}
         for _, x, is_transformed in sources:
             if not is_transformed:
                 schedule.offload(x)
@@ -280,14 +284,16 @@ class Layer:
         if not is_inner:  # since the last pass, an optimizer may have stepped
             schedule.tidy()
             schedule.started = schedule.ended = None
-        if schedule.started:
-            schedule.started.following = self
-        schedule.started = self
-        schedule.reshard_all_but(self, self.following)
-        self._open(gathered := self.look())
+        gathered = self.look()
+        if not self.is_elsewhere:
+            if schedule.started:
+                schedule.started.following = self
+            schedule.started = self
+            schedule.reshard_all_but(self, self.following)
+        self._open(gathered)
         try:
             gathered.await_gradients()  # the layer may call backward itself
-            following = self.following
+            following = None if self.is_elsewhere else self.following
             is_due = following and not following.is_running and (is_inner or not self.enclosing)
             if following and is_due and following.may_take_memory:
                 following.look().start()
@@ -301,7 +307,8 @@ class Layer:
         if _compat.backward_id() >= 0:
             return
         schedule = self.schedule
-        self.preceding, schedule.ended = schedule.ended, self
+        if not self.is_elsewhere:
+            self.preceding, schedule.ended = schedule.ended, self
         returned = tensors_in(output)
         levels = (level for x in returned for level in transforms.levels(x))
         results = [x for x in levels if x.grad_fn is not None]
@@ -324,7 +331,8 @@ class Layer:
         if self.preceding and self in self.preceding.enclosing:  # its hook may have come first
             kept.append(self.preceding.preceding)
         self.schedule.tidy_after_backward()
-        self.schedule.reshard_all_but(*kept)
+        if not self.is_elsewhere:
+            self.schedule.reshard_all_but(*kept)
         if self.running in (None, gathered):
             self._open(gathered)
             gathered.backward_id = _compat.backward_id()
@@ -357,7 +365,8 @@ def _on_gradient(
     ):
         gathered.drop(done)
     buckets.join(schedule.backward_id)
-    (schedule.offloader or buckets.reducer()).window = gathered.gradient_nbytes
+    if not layer.is_elsewhere:
+        (schedule.offloader or buckets.reducer()).window = gathered.gradient_nbytes
 
 
 class _BeforeBackward:

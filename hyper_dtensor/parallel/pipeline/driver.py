@@ -11,6 +11,7 @@ import bisect
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,9 @@ from hyper_dtensor.comm.user_frames import user_level
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec
+from hyper_dtensor.parallel import batch_axes
 from hyper_dtensor.parallel.fsdp import hooks
+from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 from hyper_dtensor.parallel.pipeline import moving, schedules, skipping, stages, traces
 from hyper_dtensor.parallel.pipeline.pausing import Pausable
 from hyper_dtensor.parallel.pipeline.stages import Part, Pipeline, Survey
@@ -143,6 +146,9 @@ class Driver:
         if self.lessons:
             self._confer(is_last=False)
         self.obstacle = self.obstacle or self._shared_state()
+        if peers := _gathering_peers(self.pipelines[0].root):
+            found = comm.gather_objects(peers, "forward_backward", self.obstacle)
+            self.obstacle = next(filter(None, found), None)
         self.pipelines[0].can_overlap = not self.obstacle
         if (
             self.obstacle and microbatch.index and not self.is_checked
@@ -329,11 +335,14 @@ class Driver:
 
     def borrowed(self, key: Hashable, x: Tensor, site: moving.Site) -> Tensor:
         """A leaf that collects the gradients of all micro-batches, for one message at the end."""
+        if traces.is_hooked(parameter_of(x)):  # each micro-batch's whole gradient must pass
+            return moving.brought(x, site, moving.INPUT)
         if key not in self._loans:
             with torch.no_grad():
                 copy = moving.copy_at(x, site, moving.INPUT)
             self._loans[key] = x, Tensor.requires_grad_(copy, x.requires_grad)
-        return self._loans[key][1]
+        user = weakref.ref(self.current)
+        return moving.lent(x, self._loans[key][1], lambda: getattr(user(), "passes", 0) > 0)
 
     def postpone(self, leaf: Tensor) -> None:
         """The leaf's gradient is on another stage. A checkpoint's leaves can leave it there."""
@@ -442,6 +451,15 @@ class Driver:
                 microbatch.thread.cancel()
         for pipeline in stages.live():
             pipeline.forget()
+
+
+def _gathering_peers(root: nn.Module) -> Mesh | None:
+    """Ranks with other batches that gather weights with this one, and so must keep its order."""
+    for module, batch in batch_axes.marked(root):
+        specs = (x._spec for x in module.parameters() if isinstance(x, ShardedTensorBase))
+        if batch.count > 1 and any(spec.sharded_axes.intersection(batch.axes) for spec in specs):
+            return batch.across
+    return None
 
 
 def _gradient_layout(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -87,6 +88,24 @@ class _Bring(transforms.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
         return brought(tangent, ctx.site, GRADIENT)
+
+
+def lent(x: Tensor, leaf: Tensor, is_scheduled: Callable[[], bool]) -> Tensor:
+    """`leaf` is a copy of `x`, and takes its gradient in the schedule's own backward pass."""
+    found: Tensor = _Lend.apply(x, leaf, is_scheduled)
+    return found
+
+
+class _Lend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, leaf: Tensor, is_scheduled: Callable[[], bool]) -> Tensor:
+        ctx.is_scheduled = is_scheduled
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return (None, grad, None) if ctx.is_scheduled() else (grad, None, None)
 
 
 def gradient_at(site: Site, grad: Any) -> Any:

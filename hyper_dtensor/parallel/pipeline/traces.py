@@ -176,9 +176,16 @@ def entered_sideways(loss: Tensor, graphs: Sequence[tuple[T, dict[Any, bool]]]) 
 
 def user_hooks(x: Tensor) -> list[int]:
     """The keys of the gradient hooks on `x` that aren't ours."""
-    hooks = _compat.gradient_hooks(x).items()
-    makers = ((key, getattr(getattr(each, "func", each), "__module__", "")) for key, each in hooks)
-    return [key for key, maker in makers if not str(maker).startswith("hyper_dtensor.")]
+    return [key for key, hook in _compat.gradient_hooks(x).items() if not _is_ours(hook)]
+
+
+def is_hooked(parameter: Tensor) -> bool:
+    later = _compat.accumulation_hooks(parameter).values()
+    return bool(user_hooks(parameter)) or not all(map(_is_ours, later))
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("hyper_dtensor.")
 
 
 def shares_memory(x: ShardedTensorBase, inputs: Sequence[Tensor]) -> bool:
