@@ -99,10 +99,16 @@ def has_sharded_parameters(module: nn.Module) -> bool:
     return any(isinstance(x, ShardedTensorBase) for x in module.parameters())
 
 
+def mark_of(module: nn.Module) -> BatchAxes | None:
+    """None unless `shard_module` was given this very module with `local_batches=True`."""
+    found: BatchAxes | None = vars(module).get(_ATTRIBUTE)
+    return found
+
+
 def marked(root: nn.Module) -> Iterator[tuple[nn.Module, BatchAxes]]:
     """The modules in `root` that `shard_module` was given with `local_batches=True`."""
     for module in root.modules():
-        if found := vars(module).get(_ATTRIBUTE):
+        if found := mark_of(module):
             yield module, found
 
 

@@ -193,11 +193,10 @@ def on_buffer(owner: nn.Module, name: str, x: Any) -> Tensor | None:
     """Torch calls this before it assigns a buffer. One made from a weight leaves the mesh too."""
     if torch.compiler.is_compiling() or not isinstance(x, ShardedTensorBase) or is_replacing.get():
         return None
-    for root in late_parameters.roots_of(owner):
-        for module, batch in batch_axes.marked(root):
-            if module is root and x._spec.mesh is batch.mesh is not batch.inner:
-                own = moves.copy_as(x.detach(), batch.inside(x._spec), _BUFFER)
-                return own if batch.inner else own._local
+    for batch in map(batch_axes.mark_of, late_parameters.roots_of(owner)):
+        if batch and x._spec.mesh is batch.mesh is not batch.inner:
+            own = moves.copy_as(x.detach(), batch.inside(x._spec), _BUFFER)
+            return own if batch.inner else own._local
     return None
 
 
