@@ -415,6 +415,7 @@ def test_accumulating_saves_the_reductions(name, set_to_none):
                 for step in range(3):
                     token_loss(model, mesh.get_local_rank("dp"), step).backward()
             assert not [c for c in report.collectives if "reduce" in c.kind and "dp" in c.axes]
+            assert PLANS[name] is not DP or not report.collectives
             token_loss(model, mesh.get_local_rank("dp")).backward()
             model.zero_grad(set_to_none)
 
