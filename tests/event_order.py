@@ -62,7 +62,7 @@ def events_of_backward(loss):
 
 def order_under_tensor_parallel(mesh):
     model = hd.shard_module(nn.Sequential(Mlp(64), Mlp(64)).to(mesh.device_type), mesh, TENSOR)
-    log = events_of_backward(model(torch.ones(4, 256, 64, device=mesh.device_type)).square().sum())
+    log = events_of_backward(model(torch.ones(4, 4096, 64, device=mesh.device_type)).square().sum())
     starts = [i for i, event in enumerate(log) if event == "start tensor_parallel"]
     return [log[i + 1 : i + 3] for i in starts]
 

@@ -148,6 +148,11 @@ class Spec:
         """The axes along which ranks hold different values: shards, terms, or all and nothing."""
         return self.sharded_axes | dict(self.partial).keys() | dict(self.owners).keys()
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether several ranks hold the same values."""
+        return self.mesh.count(self.used_axes) < len(self.mesh.ranks)
+
     @cached_property
     def is_replicated(self) -> bool:
         """Whether every rank holds the whole value."""

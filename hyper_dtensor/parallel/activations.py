@@ -95,9 +95,10 @@ class TensorParallelBlock(Opaque):
     _layer: nn.Module | None = None  # the column layer that is being called
     _overlap: column_overlap.Overlap | None = None
 
-    def before_column(self, layer: nn.Module, args: Any) -> None:
+    def before_column(self, layer: nn.Module, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self._layer = layer
+        return self.enter(x)
 
     def after_column(self, layer: nn.Module, args: Any, output: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -108,13 +109,11 @@ class TensorParallelBlock(Opaque):
     @in_graph
     def enter(self, x: Tensor) -> Tensor:
         """Column layers that read one tensor share its gather, and its gradient's reduction."""
-        if wrapper.spec_of(x) is None:
-            return x
         if not isinstance(x, ShardedTensorBase) or transforms.are_active():
-            return self._whole(x)  # a transform's wrappers must not outlive it
-        if self._last[:1] != (_identity(x),):
-            made = self._whole_with_overlap(x)
-            self._last = (_identity(x), x, made)
+            # A transform's wrappers must not outlive it.
+            return x if wrapper.spec_of(x) is None else self._whole(x)
+        if self._last[:1] != ((identity := _identity(x)),):
+            self._last = (identity, x, self._whole_with_overlap(x))
             if _compat.backward_id() >= 0:  # a recomputation may stop before the row layer
                 _compat.after_backward(self.forget)
         whole: Tensor = self._last[2]

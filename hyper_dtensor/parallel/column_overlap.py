@@ -22,17 +22,18 @@ from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.observe.observers import Cause
 from hyper_dtensor.runtime.redistribute import differentiable, moves
 
-LEAST_BYTES = 2**18  # a smaller reduction is over before a product could hide it
+# These nodes cost the host about 0.1 ms more, and a smaller reduction between GPUs takes less.
+LEAST_BYTES = 4 * 2**20
 
 
 def applies(layer: nn.Module, x: ShardedTensorBase) -> bool:
-    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+    if _compat.is_tracing() or transforms.may_be_present() or x._spec.largest_nbytes < LEAST_BYTES:
         return False
-    if not torch.is_grad_enabled() or _compat.is_tracing() or transforms.may_be_present():
+    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
         return False
     weight = layer.weight
     is_trained = isinstance(weight, ShardedTensorBase) and weight.requires_grad and x.requires_grad
-    return is_trained and x.is_floating_point() and x._spec.largest_nbytes >= LEAST_BYTES
+    return is_trained and x.is_floating_point() and torch.is_grad_enabled()
 
 
 class Overlap:

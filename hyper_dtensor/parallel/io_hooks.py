@@ -48,7 +48,7 @@ def attach(module: nn.Module, where: str, move: Move) -> None:
         _InputHook(_Argument.of(module, place), move).attach(module)
 
 
-def attach_to_tensor_input(module: nn.Module, move: Move) -> None:
+def attach_to_tensor_input(module: nn.Module, move: Callable[[nn.Module, Tensor], Tensor]) -> None:
     """For a layer that only reads its first tensor argument, which leaves nothing to restore."""
     hook = _TensorInputHook(_Argument.of(module, ""), move)
     module.register_forward_pre_hook(hook, with_kwargs=True)
@@ -130,13 +130,14 @@ class _InputHook(SubstitutingHook):
 @dataclasses.dataclass(eq=False)
 class _TensorInputHook:
     argument: _Argument
-    move: Move
+    move: Callable[[nn.Module, Tensor], Tensor]
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self.argument.replaced(args, kwargs, self._moved)
-
-    def _moved(self, x: Any) -> Any:
-        return self.move(x) if isinstance(x, Tensor) else x
+        if args and isinstance(args[0], Tensor):
+            return (self.move(module, args[0]), *args[1:]), kwargs
+        return self.argument.replaced(
+            args, kwargs, lambda x: self.move(module, x) if isinstance(x, Tensor) else x
+        )
 
 
 @dataclasses.dataclass(eq=False)

@@ -78,8 +78,7 @@ class GatherInput:
 
     def install(self, module: nn.Module, target: Target) -> None:
         block = _block(target, self.axis, self.is_adapter)
-        module.register_forward_pre_hook(block.before_column)
-        io_hooks.attach_to_tensor_input(module, block.enter)
+        io_hooks.attach_to_tensor_input(module, block.before_column)
         module.register_forward_hook(block.after_column, prepend=True)
 
 

@@ -45,7 +45,7 @@ def apply_at_first_mesh() -> None:
 def _apply() -> None:
     lend_methods_to_transforms()
     native.prepare()  # puts native replay's kernels in front of __torch_dispatch__
-    native.fuse_accumulation(leaf_hooks.may_add_in_place)
+    leaf_hooks.fuse_with_products()
     _compat.allow_foreach(ShardedTensor)  # optimizers take `_foreach_` ops only for listed classes
     convert_parameters_in_place()
     follow_graph_captures()

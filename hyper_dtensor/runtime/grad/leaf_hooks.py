@@ -62,17 +62,16 @@ def watch_leaf(x: ShardedTensorBase) -> None:
             hooks[key] = hooks.pop(key)
 
 
-def may_add_in_place(leaf: Any) -> bool:
-    """Whether a kernel may add to the leaf's gradient, with no hook run.
+def fuse_with_products() -> None:
+    native.fuse_gradients(may_add_in_place, _finish)
 
-    That rounds in its own way, and ranks may differ in whether they do it. So it is not for copies.
+
+def may_add_in_place(is_final: bool) -> bool:
+    """Whether this pass's kernels may add to a gradient that is in its leaf's layout, or is not.
+
+    That rounds in its own way, so a loop that was written for one device doesn't get it.
     """
-    grad = leaf.grad
-    if not is_accumulating() or not isinstance(grad, ShardedTensorBase):
-        return False
-    spec, hooks = grad._spec, _compat.accumulation_hooks(leaf).values()
-    is_hooked = _compat.gradient_hooks(leaf) or any(each is not _finish for each in hooks)
-    return not is_hooked and spec.mesh.count(spec.used_axes) == len(spec.mesh.ranks)
+    return is_accumulating() or (is_final and comm.SCHEDULE in comm.this_rank())
 
 
 def keep_plain(x: Tensor) -> None:

@@ -158,10 +158,10 @@ def rewrites_masks(rewrite: Callable[[Sequence[Any]], Sequence[Any]]) -> bool:
     return bool(extension)
 
 
-def fuse_accumulation(is_allowed: Callable[[Tensor], bool]) -> None:
-    """Let `linear`'s backward add to the gradient of a weight for which that is allowed."""
+def fuse_gradients(may_add: Callable[[bool], bool], hook: Callable[[Tensor], None]) -> None:
+    """For leaves that have only that accumulation hook: see csrc/gradient_sink.h."""
     if extension:
-        extension.fuse_accumulation(is_allowed)
+        extension.fuse_gradients(may_add, hook)
 
 
 def is_linear(node: Any) -> bool:
@@ -175,7 +175,7 @@ def filler(terms: Any) -> Any:
 
 
 def takes_gradient(leaf: Tensor) -> bool:
-    """Whether an open filler has taken the leaf's gradient. The extension replaces this."""
+    """Whether the leaf's gradient is in place, or a filler took it. The extension replaces this."""
     return False
 
 

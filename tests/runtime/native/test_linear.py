@@ -1,10 +1,13 @@
 """A `linear` is one node, which computes and communicates as torch's four do."""
 
 import contextlib
+import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -237,3 +240,107 @@ def test_the_product_is_added_by_its_own_kernel_unless_it_is_asked_for():
         assert torch.allclose(weight.grad, 2 * once) and weight.grad._version > version
 
     hd.simulate(body, x=1)
+
+
+def test_a_weight_that_is_frozen_before_backward_keeps_its_gradient():
+    def program(x, weight):
+        with hd.accumulating():
+            layer(x, weight).sum().backward()
+            y = layer(x, weight).sum()
+            weight.requires_grad_(False)
+            y.backward()
+        return [weight.grad]
+
+    hd.simulate(lambda mesh: assert_alike(program, *warm(mesh, "columns")), x=2)
+
+
+class Stack(nn.Module):
+    """The weights' sizes leave gaps in a bucket, and one of them is used twice."""
+
+    def __init__(self, width=5):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(6))
+
+    def forward(self, x):
+        for each in (*self.layers, self.layers[2]):
+            x = each(x.sin())
+        return x.square().sum()
+
+
+def stacks(mesh, width=5):
+    plain = Stack(width).double()
+    model = hd.shard_module(copy.deepcopy(plain), mesh, hd.plans.data_parallel("x"))
+    x = torch.randn(4, 3, width).double()
+    for _ in range(2):
+        model(x).backward()
+        model.zero_grad()
+    return plain, model, x
+
+
+def assert_same_gradients(plain, model, x):
+    for each in (plain, model):
+        each(x).backward()
+    for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(got.grad.full_tensor(), wanted.grad)
+        assert got.grad.placements == got.placements
+
+
+def products_with_out(run):
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        run()
+    return sum(e.name == "aten::mm" and len(e.input_shapes) == 3 for e in profile.function_events)
+
+
+def test_a_product_is_written_into_its_bucket_on_the_ranks_that_can():
+    def body(mesh):
+        plain, model, x = stacks(mesh)
+        check = functools.partial(assert_same_gradients, plain, model, x)
+        if mesh.get_rank():
+            model.layers[3].weight.register_hook(lambda grad: None)
+            check()
+        else:  # all but the one that opens the bucket, and the one with two uses
+            assert products_with_out(check) == 4
+        check()
+
+    hd.simulate(body, x=2)
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_hook_sees_a_gradient_on_its_way_to_a_bucket(watcher):
+    def body(mesh):
+        (_, (x, weight)), (_, (_, last)), seen = warm(mesh), warm(mesh), []
+        y = layer(x, weight)
+        WATCHERS[watcher](weight, y, seen.append)
+        (y.sum() + layer(x, last).sum()).backward()
+        assert [each.shape for each in seen] == [weight.shape]
+
+    hd.simulate(body, x=2)
+
+
+def test_a_gradient_in_a_bucket_has_the_dtype_that_its_leaf_asks_for():
+    def body(mesh):
+        plain, model, x = stacks(mesh)
+        for each in (plain, model):
+            each.layers[1].weight.grad_dtype = torch.float32
+        assert_same_gradients(plain, model, x)
+
+    hd.simulate(body, x=2)
+
+
+def test_a_gradient_that_is_read_during_backward_is_whole():
+    def body(mesh):
+        plain, model, x = stacks(mesh)
+        seen = []
+
+        def watch(stack):
+            def read(_):
+                seen.append(stack.layers[3].weight.grad.square().sum())
+
+            stack.layers[1].register_forward_hook(lambda _, __, y: y.register_hook(read) and None)
+
+        watch(plain)
+        watch(model)
+        assert_same_gradients(plain, model, x)
+        torch.testing.assert_close(seen[1].full_tensor(), seen[0])
+
+    hd.simulate(body, x=2)

@@ -58,21 +58,28 @@ class BucketFiller {
 
   // False if the leaf's gradient needs Python.
   static bool take(const at::Tensor& leaf) {
-    const Sharded* own = open().empty() || is_mode_active() ? nullptr : Sharded::of(leaf);
+    const Sharded* own = is_mode_active() ? nullptr : Sharded::of(leaf);
     if (!own || !leaf.grad().defined()) return false;
     const at::Tensor grad = leaf.grad();
     Sharded* x = Sharded::of(grad);
-    if (!x || x->spec->reduced != own->spec || !is_ordinary(grad, *x)) return false;
+    if (!x || grad.requires_grad() || has_notes(grad)) return false;
+    const AliasState* state = x->state_if_any();
+    const bool has_no_aliases = !state || !(state->flags & ~COUNT);
     const SpecPtr term = x->spec;
-    if (!term->slot.key) ask_slot(*term, open().back()->slot_of_);
-    const int pass = torch::autograd::get_current_graph_task_id();
-    const c10::Stream stream = current_stream(x->local);
-    for (BucketFiller* filler : open()) {
-      if (filler->pass_ == pass && filler->stream_ == stream && filler->key_.is(term->slot.key)) {
-        return filler->stage(*x);
-      }
-    }
-    return false;
+    if (term == own->spec && !term->reduced) return has_no_aliases || is_staged(*state);
+    if (term->reduced != own->spec || !has_no_aliases || grad.storage_offset()) return false;
+    BucketFiller* filler = with_room_for(*term, x->local);
+    if (filler) filler->stage(*x);
+    return filler;
+  }
+
+  // A gradient in a bucket, into whose shard the caller writes the term. Undefined if that needs Python.
+  static at::Tensor reserve(const SpecPtr& term, const at::Tensor& beside) {
+    BucketFiller* filler = with_room_for(*term, beside);
+    if (!filler || term->slot.divisor > 1) return {};
+    const at::Tensor grad = Sharded::fresh(filler->next_slot(*term), term->reduced);
+    filler->occupy(term, *Sharded::of(grad));
+    return grad;
   }
 
  private:
@@ -97,6 +104,21 @@ class BucketFiller {
     return c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device());
   }
 
+  static BucketFiller* with_room_for(Spec& term, const at::Tensor& beside) {
+    if (!term.slot.key && !open().empty()) ask_slot(term, open().back()->slot_of_);
+    const int pass = torch::autograd::get_current_graph_task_id();
+    for (BucketFiller* filler : open()) {
+      if (filler->pass_ == pass && filler->key_.is(term.slot.key) && filler->stream_ == current_stream(beside)) {
+        return term.slot.nbytes <= filler->room_ ? filler : nullptr;
+      }
+    }
+    return nullptr;
+  }
+
+  static bool is_staged(const AliasState& state) {
+    return std::ranges::any_of(open(), [&](const BucketFiller* each) { return each->wait_.is(state.wait); });
+  }
+
   // This runs Python, and so other threads, which may close fillers.
   static void ask_slot(Spec& term, py::object slot_of) {
     const py::object found = slot_of(term.object());
@@ -108,13 +130,11 @@ class BucketFiller {
     }
   }
 
-  // It has no alias to keep in step, and none of the attributes that leaf_hooks.py leaves.
-  static bool is_ordinary(const at::Tensor& grad, const Sharded& x) {
-    const AliasState* state = x.state_if_any();
-    if ((state && state->flags & ~COUNT) || grad.requires_grad() || grad.storage_offset()) return false;
+  // Such as the attributes that leaf_hooks.py leaves.
+  static bool has_notes(const at::Tensor& grad) {
     const py::object object = checked(THPVariable_Wrap(grad));
     PyObject** const notes = _PyObject_GetDictPtr(object.ptr());  // which makes no empty one
-    return notes && (!*notes || !PyDict_Size(*notes));
+    return !notes || (*notes && PyDict_Size(*notes));
   }
 
   // As _Bucket.stage does. For a small shard, setting up torch's kernel takes longer than the copy.
@@ -129,29 +149,34 @@ class BucketFiller {
     }
   }
 
+  at::Tensor next_slot(const Spec& term) const {
+    return window(buffer_, term.reduced->local_sizes, term.reduced->local_strides, used_);
+  }
+
   // As Reducer.place does.
-  bool stage(Sharded& x) {
-    const SpecPtr term = x.spec, goal = term->reduced;
-    if (term->slot.nbytes > room_) return false;
-    at::Tensor slot = window(buffer_, goal->local_sizes, goal->local_strides, used_);
-    {
-      at::AutoDispatchBelowADInplaceOrView below;
-      put(x.local, *term, slot);
-      if (const int64_t gap = term->slot.length - slot.numel()) {
-        window(buffer_, {gap}, {1}, used_ + slot.numel()).zero_();
-      }
-      if (!slot.is_cpu() && !slot.is_meta()) x.local.record_stream(stream_);
+  void stage(Sharded& x) {
+    const SpecPtr term = x.spec;
+    at::Tensor slot = next_slot(*term);
+    at::AutoDispatchBelowADInplaceOrView below;
+    put(x.local, *term, slot);
+    if (!slot.is_cpu() && !slot.is_meta()) x.local.record_stream(stream_);
+    x.spec = term->reduced;
+    x.local = std::move(slot);
+    occupy(term, x);
+  }
+
+  // For a gradient whose shard is the next slot.
+  void occupy(const SpecPtr& term, Sharded& x) {
+    if (const int64_t gap = term->slot.length - x.local.numel()) {
+      window(buffer_, {gap}, {1}, used_ + x.local.numel()).zero_();
     }
     used_ += term->slot.length;
     room_ -= term->slot.nbytes;
-    auto state = c10::make_intrusive<AliasState>(slot, goal);
+    auto state = c10::make_intrusive<AliasState>(x.local, x.spec);
     state->wait = wait_;
     state->flags = READ | WRITE | WAIT;
-    taken_.push_back({state, term, slot});
-    x.spec = goal;
+    taken_.push_back({state, term, x.local});
     x.set_state(std::move(state));
-    x.local = std::move(slot);
-    return true;
   }
 };
 

@@ -10,17 +10,12 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear_ops.h>
-#include <torch/csrc/autograd/anomaly_mode.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "node.h"
+#include "gradient_sink.h"
 #include "typed_kernel.h"
 
 namespace hd {
-
-// leaf_hooks.may_add_in_place
-inline PyObject* may_add_in_place = nullptr;
 
 // The ops of a linear layer. With `is_direct`, those that have a recipe run without torch's
 // dispatcher, and their results have no Python class yet.
@@ -44,31 +39,16 @@ struct Ops {
     return found.defined() ? found : shown(x).t();
   }
 
-  at::Tensor product(const at::Tensor& left, const at::Tensor& right) const {
+  // Undefined if `sink` has taken it.
+  at::Tensor product(const at::Tensor& left, const at::Tensor& right, const GradientSink* sink = nullptr) const {
     Call call;
     const auto recipe = is_direct ? simple_recipe(mm, Recipe::NEW_TENSORS, call, left, right) : nullptr;
     if (!recipe) return shown(left).mm(shown(right));
     c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
     prepare_operands(*recipe, call);
-    return wrapped(call.operands[0].shard().mm(call.operands[1].shard()), recipe->steps.back().specs[0]);
-  }
-
-  // Adds the product to the leaf's gradient in the product's own kernel, if the two lie alike.
-  bool add_product(const at::Tensor& leaf, std::mutex& guard, const at::Tensor& left, const at::Tensor& right) const {
-    Call call;
-    const auto recipe = simple_recipe(mm, Recipe::NEW_TENSORS, call, left, right);
-    const at::Tensor grad = leaf.grad();
-    const Sharded* total = Sharded::of(grad);
-    if (!recipe || !total || total->spec != recipe->steps.back().specs[0]) return false;
-    AliasState* state = total->state_if_any();
-    if ((state && state->flags & ~COUNT) || grad.requires_grad() || grad.is_inference()) return false;
-    c10::impl::ExcludeDispatchKeyGuard below(ABOVE_PYTHON);
-    prepare_operands(*recipe, call);
-    std::lock_guard lock(guard);
-    total->local.addmm_(call.operands[0].shard(), call.operands[1].shard());
-    grad.unsafeGetTensorImpl()->bump_version();
-    if (state && state->flags) state->root.unsafeGetTensorImpl()->bump_version();
-    return true;
+    const at::Tensor &a = call.operands[0].shard(), &b = call.operands[1].shard();
+    const SpecPtr& spec = recipe->steps.back().specs[0];
+    return sink && sink->takes(a, b, spec) ? at::Tensor() : wrapped(a.mm(b), spec);
   }
 
  private:
@@ -78,19 +58,6 @@ struct Ops {
     return recipe ? only_view(*recipe, call) : at::Tensor();
   }
 };
-
-// Whether one edge of the running backward pass leads to `node`.
-inline bool has_one_user(const torch::autograd::Node* node) {
-  thread_local int pass = -1;
-  thread_local ska::flat_hash_map<const torch::autograd::Node*, int> users;
-  if (const int now = torch::autograd::get_current_graph_task_id(); std::exchange(pass, now) != now) {
-    users.clear();
-    for (const auto* each : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-      for (const auto& edge : each->next_edges()) ++users[edge.function.get()];
-    }
-  }
-  return users[node] == 1;
-}
 
 inline Ints as_matrix(c10::IntArrayRef sizes) {
   return {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()};
@@ -164,8 +131,8 @@ class LinearBackward : public torch::autograd::Node {
     const at::Tensor grad = ops.reshaped(given, as_matrix(given.sizes()));
     at::Tensor of_x, of_weight;
     if (task_should_compute_output(1)) {
-      const at::Tensor left = ops.transposed(grad);
-      if (!(ops.is_direct && accumulates(left, rows))) of_weight = ops.product(left, rows);
+      const GradientSink sink(*this, 1);
+      of_weight = ops.product(ops.transposed(grad), rows, &sink);
     }
     if (task_should_compute_output(0)) of_x = ops.reshaped(ops.product(grad, ops.transposed(columns)), sizes_);
     Gil gil;
@@ -182,21 +149,6 @@ class LinearBackward : public torch::autograd::Node {
   const Ops& ops_;
   const Ints sizes_;
   Factor rows_, columns_;
-
-  // Does the work of the weight's AccumulateGrad too, if nothing looks at what passes between them.
-  // Ranks differ in whether they do. So the weight must have no other gradient, whose sum with this
-  // one could communicate.
-  bool accumulates(const at::Tensor& left, const at::Tensor& right) {
-    using namespace torch::autograd;
-    auto* next = dynamic_cast<AccumulateGrad*>(next_edge(1).function.get());
-    if (!may_add_in_place || !next || !next->variable.grad().defined() || !get_current_graph_task_exec_info()->empty()) return false;
-    if (!post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty()) return false;
-    if (AnomalyMode::is_enabled() || stream() != next->stream()) return false;
-    if (Gil gil; checked(PyObject_CallOneArg(may_add_in_place, py::cast(next->variable).ptr())).ptr() != Py_True) {
-      return false;
-    }
-    return has_one_user(next) && ops_.add_product(next->variable, next->*(&LinearBackward::mutex_), left, right);
-  }
 };
 
 class LinearKernel : public Snapshot<at::_ops::linear> {

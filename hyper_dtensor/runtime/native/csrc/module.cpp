@@ -199,7 +199,10 @@ PYBIND11_MODULE(hyper_dtensor_native, m) {
     with_split_mask = rewrite.inc_ref().ptr();
     hook_composite<at::_ops::scaled_dot_product_attention, AttentionKernel>();
   });
-  m.def("fuse_accumulation", [](py::handle test) { may_add_in_place = test.inc_ref().ptr(); });
+  m.def("fuse_gradients", [](py::handle test, py::handle hook) {
+    may_add_in_place = test.inc_ref().ptr();
+    leaf_hook = hook.inc_ref().ptr();
+  });
   m.def("factors_of", torch::wrap_pybind_function(factors_of));
   m.def("skip", skip);
   m.def("pass_gradient_to", pass_gradient_to);

@@ -73,7 +73,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
   Ints sizes, strides, local_sizes, local_strides;
   caffe2::TypeMeta dtype;
   size_t nbytes = 0;
-  bool is_split = false, is_dense = false;
+  bool is_split = false, is_dense = false, has_copies = false;
   SpecPtr reduced;  // set if a reduction is pending
 
   // A grad_routes.Slot, once a bucket has asked for it. `key` is None if there is none.
@@ -93,6 +93,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
     made->is_split = py::len(object.attr("sharded_axes")) > 0;
     TORCH_CHECK(py::len(object.attr("shape")) == py::len(object.attr("strides")),
                 "a Spec needs one stride per dim");
+    made->has_copies = object.attr("has_copies").cast<bool>();
     made->is_dense = object.attr("is_dense").cast<bool>();
     made->measure(ints(object.attr("numbers")), ints(object.attr("shape")),
                   ints(object.attr("local_shape")), ints(object.attr("local_strides")));
@@ -121,6 +122,7 @@ class Spec : public std::enable_shared_from_this<Spec> {
     made->mesh = mesh;
     made->dtype = dtype;
     made->is_split = is_split;
+    made->has_copies = has_copies;
     made->is_dense = is_dense;
     made->measure(own, shape, local, steps);
     if (Reader again = start; reduced) made->reduced = reduced->resized(again);
