@@ -199,12 +199,19 @@ class BatchSplitter(SubstitutingHook, Opaque):
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
-        tensors = [x for x in tensors_in(given) if is_strided(x)]
+        tensors = tensors_in(given)
+        if not torch.compiler.is_compiling() and all(map(self._is_split, tensors)):
+            return self.substitute_nothing()
+        tensors = [x for x in tensors if is_strided(x)]
         batch = [x for x in tensors if x.ndim][:1]
         found = self.substitute(
             lambda x: self._split(batch[0], x) if batch and is_strided(x) else x, given
         )
         return found[: len(args)], dict(zip(kwargs, found[len(args) :], strict=True))
+
+    def _is_split(self, x: Tensor) -> bool:
+        spec = x._spec if isinstance(x, ShardedTensorBase) else None
+        return bool(spec and spec.mesh is self.mesh and spec.sharded_axes >= dict(self.dims).keys())
 
     @in_graph
     def _split(self, batch: Tensor, x: Tensor) -> Tensor:

@@ -61,8 +61,8 @@ class _Hooks:
             return
         if outer:  # an interrupt skips the hook that ends a call
             outer.close()
-        sharded = [x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensorBase)]
-        split = [x for x in sharded if x._spec.sharded_axes]
+        tensors = tensors_in((*args, *kwargs.values()))
+        split = [x for x in tensors if isinstance(x, ShardedTensorBase) and x._spec.sharded_axes]
         if split and lazy.is_allowed(split[0]._spec.mesh) and not transforms.are_active():
             kind = sum(x._spec.numel for x in split).bit_length(), module.training
             if kind not in self.lines and any(map(modules.is_compiled, module.modules())):

@@ -58,7 +58,7 @@ class SubstitutingHook:
     """A forward pre-hook whose substitutes last for one call: see `Substitution`."""
 
     def attach(self, module: nn.Module) -> None:
-        self._open: list[Substitution] = []
+        self._open: list[Substitution | None] = []
         module.register_forward_pre_hook(self, with_kwargs=True)  # type: ignore[arg-type]
         module.register_forward_hook(self._restore, prepend=True, always_call=True)
 
@@ -72,9 +72,12 @@ class SubstitutingHook:
                 self._open.append(substitution)
         return found
 
+    def substitute_nothing(self) -> None:
+        self._open.append(None)
+
     def _restore(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._open:  # else an earlier pre-hook has raised
-            substitution = self._open.pop()
+        # The list is empty if an earlier pre-hook has raised.
+        if self._open and (substitution := self._open.pop()) is not None:
             substitution.restore()
             if not torch.compiler.is_compiling() and (output is not None or not sys.exc_info()[0]):
                 substitution.keep_writes()

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from hyper_dtensor import _compat
 
+_ATOMS = (type(None), bool, int, float, str)
+
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with `fn` applied to its tensors. A container in which nothing changes is kept."""
@@ -32,8 +34,13 @@ def _mapped(fn: Callable[[Tensor], Any], value: Any) -> tuple[Any, bool]:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    parts = value if type(value) is tuple else parts_of(value).values()
-    return [x for part in parts for x in tensors_in(part)]
+    found = []
+    for part in value if type(value) is tuple else parts_of(value).values():
+        if isinstance(part, Tensor):
+            found.append(part)
+        elif type(part) not in _ATOMS:
+            found += tensors_in(part)
+    return found
 
 
 def is_strided(x: Any) -> bool:

@@ -22,6 +22,8 @@ from hyper_dtensor.layout.named import placements_on
 from hyper_dtensor.layout.placement import Placement, Shard
 from hyper_dtensor.layout.spec import Owners, Spec, dense_strides, memory_order
 
+_NEEDS_SHAPE = "from_local: with Owned and run_check=False, shape must be given"
+
 
 class _Offer(NamedTuple):
     """What one rank passed to `from_local`."""
@@ -39,12 +41,12 @@ def spec_of_shards(
     stride: Sequence[int] | None,
     run_check: bool,
 ) -> Spec:
-    if owners := _owners(mesh, given):
-        return _owned_spec(local, mesh, given, owners, shape, stride, run_check)
     is_even = not run_check and shape is None and stride is None
     if is_even and type(given) in (tuple, list) and not _compat.is_tracing():
         with contextlib.suppress(TypeError):  # lists of axes can't be hashed
             return _even_spec(mesh, tuple(given), local.shape, local.stride(), local.dtype)
+    if owners := _owners(mesh, given):
+        return _owned_spec(local, mesh, given, owners, shape, stride, run_check)
     order = memory_order(local.shape, local.stride())
     if run_check and len(mesh.ranks) > 1:
         common = f"{local.ndim}-d {local.dtype}, {text_of(given)}"
@@ -70,6 +72,8 @@ def spec_of_shards(
 
 @functools.lru_cache(1024)
 def _even_spec(mesh: Mesh, given: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Spec:
+    if _owners(mesh, given):
+        raise ShardingError(_NEEDS_SHAPE)
     placements = placements_on(mesh, given, len(shape))
     dims = _assumed(placements, tuple(shape), mesh, None)
     spec = Spec(mesh, dims, convert.partials_of(placements), (0,) * len(shape), dtype)
@@ -108,7 +112,7 @@ def _owned_spec(
         placements = placements_on(mesh, given, len(held[0].shape))
         dims = _measured(placements, held, mesh, shape)
     elif shape is None:
-        raise ShardingError("from_local: with Owned and run_check=False, shape must be given")
+        raise ShardingError(_NEEDS_SHAPE)
     else:
         placements = placements_on(mesh, given, len(shape))
         dims = convert.dims_of(placements, shape, mesh.shape)
