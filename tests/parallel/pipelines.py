@@ -78,7 +78,7 @@ def compare(
 ):
     """Train `plain` on one device and under `plan`. Gives how often each rank ran a `Block`.
 
-    `turns` is a pattern for why micro-batches take turns, where they don't overlap.
+    `turns` is a pattern for why micro-batches take turns or stall, where they don't overlap.
     """
     loss = loss or (lambda model, x: model(x))
     wanted = train(copy.deepcopy(plain), microbatches, loss)
@@ -91,7 +91,7 @@ def compare(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run(body, **axes or {"pp": 2})
-    reasons = " ".join(str(w.message) for w in caught if "at a time" in str(w.message))
+    reasons = " ".join(str(w.message) for w in caught if "the pipeline" in str(w.message))
     assert re.search(turns or "^$", reasons), reasons
     assert not [each for each in threading.enumerate() if each.name == "micro-batch"]
     return [calls[rank] for rank in sorted(calls)]

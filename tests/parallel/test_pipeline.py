@@ -335,7 +335,7 @@ def test_a_read_that_comes_unforeseen(chunks):
         return value * value.item() if batch[0] == 3 else value
 
     if chunks == 1:
-        compare(Stack(), pipeline(), batches, loss)
+        compare(Stack(), pipeline(), batches, loss, turns="stalls, because a stage needs")
     else:
         with pytest.raises(hd.ShardingError, match="several micro-batches under way"):
             compare(Stack(), pipeline(stages_per_rank=2), batches, loss)
@@ -383,6 +383,61 @@ def test_ranks_with_local_batches_may_differ_in_what_they_learn(other, one_reads
                 assert_close(whole(got.grad), wanted.grad)
 
     simulate(body, dp=2, pp=2)
+
+
+@pytest.mark.filterwarnings("ignore:the pipeline stalls")
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_a_rank_with_local_batches_may_meet_something_new_while_stages_overlap(chunks):
+    """It reads its loss, or follows layers that get a mask, and must still gather in order."""
+
+    class Masked(Block):
+        def forward(self, x, mask):
+            return super().forward(x if mask is None else x * mask)
+
+    class Model(Stack):
+        def forward(self, ids, mask):
+            x = self.embed(ids)
+            for layer in self.layers:
+                x = layer(x, mask)
+            return self.head(x).square().mean()
+
+    plain, ids = Model(4, Masked), tokens(3)
+    batches = [[(x, None) for x in ids], [(ids[0], None), (ids[1], None), (ids[2], torch.rand(4))]]
+    reference = copy.deepcopy(plain)
+    (sum(reference(*each) for own in batches for each in own) / 2).backward()
+
+    def body(mesh):
+        plan = [pipeline(stages_per_rank=chunks), hd.plans.fully_sharded("dp")]
+        model = hd.shard_module(copy.deepcopy(plain), mesh, plan, local_batches=True)
+
+        def loss(batch):
+            found = model(*batch)
+            assert chunks > 1 or batch[1] is None or found.item() > 0
+            return found
+
+        for _ in range(2):
+            model.zero_grad()
+            hd.forward_backward(loss, batches[mesh.get_local_rank("dp")])
+            for got, wanted in zip(model.parameters(), reference.parameters(), strict=True):
+                assert_close(whole(got.grad), wanted.grad)
+
+    simulate(body, dp=2, pp=2)
+
+
+def test_ranks_may_first_borrow_weights_in_different_orders():
+    class Drops(Stack):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)
+            self.head.weight = self.embed.weight
+
+        def forward(self, count):
+            x = self.embed(torch.arange(6).view(2, 3))
+            for layer in self.layers[:count]:
+                x = layer(x)
+            return self.head(self.norm(x)).square().mean()
+
+    compare(Drops(), pipeline(stages_per_rank=2), [4, 4, 4, 3, 4])
 
 
 def tied():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hyper_dtensor as hd
 from pipelines import Block, Stack, calls, compare, tokens, train
@@ -147,3 +148,71 @@ def test_such_a_use_that_starts_late_is_refused():
     model.reaches = False
     with pytest.raises(hd.ShardingError, match=r'a parameter of the layer "layers\.0", unlike'):
         _in_two_phases(model, tokens(2), lambda m: setattr(m, "reaches", True), tokens(2))
+
+
+class Conditioned(Block):
+    condition = 1.0
+
+    def forward(self, x):
+        return super().forward(x * self.condition)
+
+
+class Recomputes(Stack):
+    def run(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize(("model", "chunks"), [(Recomputes, 1), (Stack, 2), (Recomputes, 2)])
+def test_a_microbatch_keeps_the_attributes_that_it_has_set(model, chunks, kind, schedule):
+    def loss(model, batch):
+        for layer in model.layers:
+            layer.condition = kind(1 / (1 + batch[0]))
+        return model(batch[1])
+
+    plan = hd.plans.pipeline(stages_per_rank=chunks)
+    compare(model(4, Conditioned), plan, list(enumerate(tokens(4))), loss, schedule)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_each_microbatch_may_train_other_parameters(chunks, schedule, skips):
+    def loss(model, batch):
+        is_odd = bool(batch[0] % 2)
+        model.embed.requires_grad_(not is_odd)
+        for layer in model.layers:
+            layer.up.requires_grad_(is_odd)
+            layer.down.requires_grad_(not is_odd)
+        model.layers[0].up.bias.requires_grad_()
+        return model(batch[1])
+
+    model, plan = Stack(), hd.plans.pipeline(stages_per_rank=chunks, skip_others=skips)
+    model.head.weight = model.embed.weight
+    compare(model, plan, list(enumerate(tokens(4))), loss, schedule)
+
+
+def test_an_attribute_that_is_set_between_interleaved_stages_makes_them_take_turns():
+    class Model(Stack):
+        def run(self, x):
+            for layer in self.layers:
+                layer.condition = 1 / x.shape[1]
+                x = layer(x)
+            return x
+
+    plan = hd.plans.pipeline(stages_per_rank=2)
+    compare(Model(4, Conditioned), plan, tokens(4), turns="forward sets Conditioned.condition")
+
+
+def test_a_counter_that_recomputation_advances_makes_stages_take_turns():
+    class Counts(Conditioned):
+        def forward(self, x):
+            self.condition *= 0.9
+            return super().forward(x)
+
+    compare(
+        Recomputes(2, Counts), hd.plans.pipeline(), tokens(3), turns="forward and backward change"
+    )

@@ -10,11 +10,12 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from hyper_dtensor.parallel import batch_axes
 from hyper_dtensor.parallel.fsdp import hooks
 from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 from hyper_dtensor.parallel.pipeline import moving, schedules, skipping, stages, traces
+from hyper_dtensor.parallel.pipeline.journal import Journal
 from hyper_dtensor.parallel.pipeline.pausing import Pausable
 from hyper_dtensor.parallel.pipeline.stages import Part, Pipeline, Survey
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
@@ -38,11 +40,14 @@ from hyper_dtensor.runtime.handlers.rng import agreement, counter
 from hyper_dtensor.runtime.observe import observers
 from hyper_dtensor.runtime.redistribute import differentiable
 
+K = TypeVar("K", bound=Hashable)
+
 _EXACT_DRAWS = (
     "random numbers are drawn in one device's order, which stages_per_rank changes. Within "
     "hd.shard_random() each micro-batch has its own"
 )
 _SHARED_STATE = "{}, which with stages_per_rank would be mixed up between micro-batches"
+_COUNTER = "both forward and backward change {}, and would do so in another order"
 
 
 @dataclass(eq=False)
@@ -51,6 +56,7 @@ class _Microbatch:
     value: Any
     loss: Any = None
     passes: int = 0  # that are over: 1 after forward, 2 after backward
+    has_entered: bool = False  # a layer
     level: int = 0  # the furthest stage that forward has entered; backward retraces it
     marks: list[tuple[int, int]] = field(default_factory=list)  # each level's first autograd node
     chunk: int = 0  # of this rank, that it may run
@@ -78,6 +84,9 @@ class Driver:
         self.vetoes: dict[Part, str] = {}
         self.surveys: dict[Part, Survey] = {}
         self.skipped: set[Part] = set()
+        self.journal = Journal()
+        self._firsts: dict[Hashable, tuple[int, int]] = {}  # where in the program each was met
+        self._clock = itertools.count()
         self._loans: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._strays: dict[Tensor, None] = {}
         self._generators: dict[tuple[Mesh, torch.Generator], None] = {}
@@ -105,17 +114,11 @@ class Driver:
         for microbatch in self.microbatches:
             self.obstacle, start = None, self._generator_state()
             self._choose_order()
-            watched = {
-                each: traces.Attributes(each.root) for each in looped if not each.can_overlap
-            }
             self._advance(microbatch, False)
             if self.overlaps:
                 return self._overlap(self.microbatches[microbatch.index :], start)
             if self._has_drawn(start) and not counter.is_enabled():
                 self.obstacle = self.obstacle or _EXACT_DRAWS
-            for pipeline, attributes in watched.items():
-                if pipeline in self.pipelines and (name := attributes.changed()):
-                    self.obstacle = self.obstacle or _SHARED_STATE.format(f"forward sets {name}")
             self._advance(microbatch, True)
             self._await_sends([microbatch], False, True)
             if self.pipelines:
@@ -145,16 +148,17 @@ class Driver:
     def _after_turn(self, microbatch: _Microbatch) -> None:
         if self.lessons:
             self._confer(is_last=False)
-        self.obstacle = self.obstacle or self._shared_state()
+        found = self._line().gather(self.obstacle or self._shared_state(), "forward_backward")
         if peers := _gathering_peers(self.pipelines[0].root):
-            found = comm.gather_objects(peers, "forward_backward", self.obstacle)
-            self.obstacle = next(filter(None, found), None)
+            found = comm.gather_objects(peers, "forward_backward", next(filter(None, found), None))
+        self.obstacle = next(filter(None, found), None)
         self.pipelines[0].can_overlap = not self.obstacle
-        if (
-            self.obstacle and microbatch.index and not self.is_checked
-        ):  # the first may set things up
+        if self.obstacle and microbatch.index and not self.is_checked:  # the first may set up
             message = f"the pipeline runs one micro-batch at a time, because {self.obstacle}"
             warnings.warn(message, stacklevel=user_level())
+
+    def _line(self) -> channels.Channels:
+        return channels.channels_of(self.pipelines[0].mesh, self.pipelines[0].axis)
 
     def _overlap(self, rest: list[_Microbatch], start: Tensor | None) -> None:
         pipeline = self.pipelines[0]
@@ -181,6 +185,19 @@ class Driver:
         if microbatch.passes > is_backward:
             return
         self.current = microbatch
+        with self.journal.as_of(microbatch.index):
+            self._resume(microbatch, is_backward)
+            if is_backward:
+                if change := self.journal.recount():
+                    self._note_obstacle(_COUNTER.format(change), is_fatal=True)
+            elif not self.pipelines or self.pipelines[0].chunks == 1:
+                self.journal.record(microbatch.index)
+            elif changes := self.journal.look():
+                self._note_obstacle(_SHARED_STATE.format(f"forward sets {changes[0]}"), True)
+        if microbatch.passes == 2:
+            self.journal.forget(microbatch.index)
+
+    def _resume(self, microbatch: _Microbatch, is_backward: bool) -> None:
         if self._device is None:
             return self._backward(microbatch) if is_backward else self._forward(microbatch)
         if microbatch.thread is None:
@@ -233,7 +250,11 @@ class Driver:
             if not self.name:
                 self.name = pipeline.name
                 self._choose_order()
+            self._watch(pipeline)
         first, microbatch = self.pipelines[0], self.current
+        if stage is not None and not microbatch.has_entered and first.chunks > 1:
+            microbatch.has_entered = True
+            self.journal.record(microbatch.index)  # so far, micro-batches have run in their order
         if pipeline is not first and _geometry(pipeline) != _geometry(first):
             self._note_obstacle("loss_fn uses pipelines of different shapes", is_fatal=True)
             return False
@@ -243,6 +264,15 @@ class Driver:
             self._reach(stage)
             microbatch.marks.append((observing.next_node_number(), stage))
         return (pipeline.skips or pipeline.chunks > 1) and not self.is_checked
+
+    def _watch(self, pipeline: Pipeline) -> None:
+        """Other stages' layers are left out for as long as they are skipped and nothing changes."""
+        if not self.overlaps or not pipeline.skips or pipeline.has_changes:
+            return self.journal.watch(pipeline.root.modules())
+        self.journal.watch(pipeline.outer_modules())
+        for part in pipeline.layers:
+            if part.site.is_here:
+                self.journal.watch(self.survey(part).modules)
 
     def _reach(self, level: int) -> None:
         microbatch, pipeline = self.current, self.pipelines[0]
@@ -289,7 +319,8 @@ class Driver:
                 pipeline.has_upstream_gradients = True
             else:
                 is_safe = self.schedule == "gpipe" or not pipeline.has_upstream_gradients
-                reason = f"a stage needs a value from a later one, at {comm.user_line()}"
+                where = "in backward" if is_backward else f"at {comm.user_line()}"
+                reason = f"a stage needs a value from a later one, {where}"
                 self._note_obstacle(reason, is_fatal=pipeline.chunks > 1 or not is_safe)
         return is_backward, self._chunk(source), self._chunk(targets[0])
 
@@ -312,15 +343,16 @@ class Driver:
 
     def _note_obstacle(self, reason: str, is_fatal: bool) -> None:
         self.obstacle = self.obstacle or reason
-        if self.overlaps:
-            self.pipelines[0].can_overlap = False
-            if is_fatal:
-                raise ShardingError(
-                    f"the pipeline has several micro-batches under way, and can't go on: {reason}. "
-                    "Earlier micro-batches had no such need. Do it outside loss_fn, or every time."
-                )
+        if self.overlaps and is_fatal:
+            raise ShardingError(
+                f"the pipeline has several micro-batches under way, and can't go on: {reason}. "
+                "Earlier micro-batches had no such need. Do it outside loss_fn, or every time."
+            )
+        if self.overlaps:  # it keeps its order, which ranks with other batches may share
+            warnings.warn(f"the pipeline stalls, because {reason}", stacklevel=user_level())
 
     def on_gradient(self, is_skipping: bool) -> None:
+        self._retrace()  # so that ranks pause at one point, whether or not they skip the layer
         if not self.current.passes:  # as for a gradient penalty
             if is_skipping:
                 raise ShardingError(
@@ -337,7 +369,7 @@ class Driver:
         """A leaf that collects the gradients of all micro-batches, for one message at the end."""
         if traces.is_hooked(parameter_of(x)):  # each micro-batch's whole gradient must pass
             return moving.brought(x, site, moving.INPUT)
-        if key not in self._loans:
+        if self._met(key := (key, x.requires_grad)) not in self._loans:
             with torch.no_grad():
                 copy = moving.copy_at(x, site, moving.INPUT)
             self._loans[key] = x, Tensor.requires_grad_(copy, x.requires_grad)
@@ -348,13 +380,22 @@ class Driver:
         """The leaf's gradient is on another stage. A checkpoint's leaves can leave it there."""
         if not isinstance(leaf, nn.Parameter):
             return
-        self._strays[leaf] = None
+        self._strays[self._met(leaf)] = None
         for part, survey in self.surveys.items():
             if survey.is_skipped_in_backward and any(x is leaf for x in survey.parameters):
                 raise ShardingError(
                     f'another stage uses a parameter of the layer "{part.name}", unlike in earlier '
                     f"calls, but its ranks have skipped that layer. {skipping.OPT_OUT}"
                 )
+
+    def _met(self, key: K) -> K:
+        now = self.current.index, next(self._clock)
+        self._firsts[key] = min(now, self._firsts.get(key, now))
+        return key
+
+    def _in_order(self, keys: Iterable[K]) -> list[K]:
+        """As the program has first met them. With several stages each, ranks differ in that."""
+        return sorted(keys, key=self._firsts.__getitem__)
 
     # Random numbers
 
@@ -363,7 +404,7 @@ class Driver:
         if self.name not in mesh.names:
             return False
         self.draws += 1
-        self._generators[mesh, source] = None
+        self._generators[self._met((mesh, source))] = None
         return True
 
     def _generator(self) -> torch.Generator:
@@ -401,8 +442,7 @@ class Driver:
             for i, part in enumerate(parts)
             if is_last and part in self.skipped and part.site.is_here
         }
-        line = channels.channels_of(self.pipelines[0].mesh, self.pipelines[0].axis)
-        found = line.gather((vetoes, gradients), "the end of forward_backward")
+        found = self._line().gather((vetoes, gradients), "the end of forward_backward")
         vetoed = {parts[i]: why for i, why in sorted(e for v, _ in found for e in v.items())}
         for key, lessons in self.lessons.items():
             part = key[0]
@@ -421,18 +461,19 @@ class Driver:
 
     def _settle(self) -> None:
         """What all stages do together, once they are at one place in the program again."""
+        for pipeline in self.pipelines:
+            pipeline.has_changes = self.journal.has_changes
         if self.overlaps and (reason := self._shared_state()):
             self._note_obstacle(reason, is_fatal=True)
-        for mesh, source in self._generators:
+        for mesh, source in self._in_order(self._generators):
             state = agreement.digest(agreement.state_of(source))
             if len(set(comm.gather_objects(mesh, "a random op", state))) > 1:
                 raise ShardingError(
                     "loss_fn drew random numbers for a pipeline, but the ranks' generators differ, "
                     f"so the gradients are wrong. {agreement.SEED_ALIKE}"
                 )
-        if loans := [(x, copy.grad) for x, copy in self._loans.values() if copy.grad is not None]:
-            torch.autograd.backward([x for x, _ in loans], [grad for _, grad in loans])
-        for leaf in self._strays:
+        _return_loans([self._loans[key] for key in self._in_order(self._loans)])
+        for leaf in self._in_order(self._strays):
             assert isinstance(leaf, ShardedTensorBase) and leaf.grad is not None
             leaf.grad = differentiable.redistribute(leaf.grad, leaf._spec, buckets.CAUSE)
 
@@ -451,6 +492,16 @@ class Driver:
                 microbatch.thread.cancel()
         for pipeline in stages.live():
             pipeline.forget()
+
+
+def _return_loans(loans: list[tuple[Tensor, Tensor]]) -> None:
+    """Add each copy's gradient to its parameter's, which a later micro-batch may have frozen."""
+    used = [(x, copy.grad) for x, copy in loans if copy.grad is not None]
+    frozen = [x.requires_grad_() for x, _ in used if not x.requires_grad]
+    if used:
+        torch.autograd.backward([x for x, _ in used], [grad for _, grad in used])
+    for x in frozen:
+        x.requires_grad_(False)
 
 
 def _gathering_peers(root: nn.Module) -> Mesh | None:

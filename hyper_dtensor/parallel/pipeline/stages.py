@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from hyper_dtensor import _compat, comm
 from hyper_dtensor._compat import compiler, modules, observing, side_effects, transforms
+from hyper_dtensor.comm.world import World
 from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 from hyper_dtensor.parallel.pipeline import moving, python_state, skipping, traces
+from hyper_dtensor.parallel.pipeline.journal import Journal
 from hyper_dtensor.parallel.pipeline.moving import Site
 from hyper_dtensor.parallel.pipeline.partition import is_within
 from hyper_dtensor.runtime.collectives import sends
@@ -35,6 +37,7 @@ class Driver(Protocol):
     lessons: dict[tuple[Part, Hashable], list[tuple[Hashable, skipping.Outline | None]]]
     vetoes: dict[Part, str]  # with what the layer has left behind, if that is the reason
     skipped: set[Part]
+    journal: Journal
 
     def enter(self, pipeline: Pipeline, stage: int | None) -> bool:
         """May pause. Gives whether layers may be watched and skipped."""
@@ -62,7 +65,15 @@ class Pipeline:
     def forget(self) -> None:
         self.can_overlap = False  # the last micro-batch needed nothing from a stage behind it
         self.has_upstream_gradients = False
+        self.has_changes = False  # the last call's micro-batches have set attributes or flags
         self.knowledge: dict[tuple[Part, Hashable], skipping.Knowledge] = {}
+
+    def outer_modules(self) -> list[nn.Module]:
+        """Those that are in no layer."""
+        found = [self.root]
+        for module in found:
+            found += [each for each in module.children() if _STAGE not in vars(each)]
+        return found
 
     def _register(self) -> None:
         live().add(self)
@@ -292,7 +303,11 @@ class _Call:
         for x in skipping.parts_of(self.output)[1]:
             is_new = isinstance(x, ShardedTensorBase) and not any(x is y for y in self.inputs)
             if is_new and x.grad_fn is not None and x._spec.owners == self.site.owners:
+                earlier = list(_compat.gradient_hooks(x))
                 x.register_hook(_FetchGradient(self.site))
+                hooks = _compat.gradient_hooks(x)
+                for key in earlier:  # they come after it, as where `Leave` fetches the gradient
+                    hooks[key] = hooks.pop(key)
         return self.output
 
     # Skipping
@@ -377,6 +392,9 @@ class _Call:
         returned = set(map(id, skipping.parts_of(self.output)[1])) | self.watch.held_for_backward()
         now = list(map(side_effects.python_references, self.inputs))
         counts = zip(map(id, self.inputs), self.references, now, strict=True)
+        if World.simulated and len(self.site.mesh.ranks) > self.part.pipeline.ranks:
+            # Other ranks may have run meanwhile, and may share the plain ones.
+            returned |= {id(x) for x in self.inputs if not isinstance(x, ShardedTensorBase)}
         if any(new > old and key not in returned for key, old, new in counts):
             return "kept an argument"
         if trace := self.watch.left_behind(returned | set(map(id, allowed)), draws):
@@ -462,6 +480,8 @@ def _start(part: Part, args: Any, kwargs: Any) -> _Call | None:
         call.borrow()
     elif driver and may_skip and part.stage is not None:
         call.consider_skipping(driver, objects, kinds)
+    if driver and not (call.is_skipped or part.stage is None or site.is_here):
+        driver.journal.watch(driver.survey(part).modules)
     return call
 
 

@@ -110,24 +110,6 @@ class Watch:
         return are_equal
 
 
-class Attributes:
-    """The tensors that the modules of a model have as plain attributes."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.root, self.before = root, self._now(root)
-
-    @staticmethod
-    def _now(root: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-        found = ((m, name, x) for m in root.modules() for name, x in vars(m).items())
-        return {(module, name): x for module, name, x in found if isinstance(x, Tensor)}
-
-    def changed(self) -> str | None:
-        for (module, name), x in self._now(self.root).items():
-            if self.before.get((module, name)) is not x:
-                return f"{type(module).__name__}.{name}"
-        return None
-
-
 def draw_keys(device: torch.device, count: int) -> None:
     for _ in range(count):
         hashing.draw_key(device, None)

@@ -1,0 +1,132 @@
+"""Show each micro-batch the model as it has left it, though later ones have started since.
+
+A program may set a module's attributes or freeze parameters for one micro-batch, as in switching
+adapters. Its backward pass, which may recompute, and its later stages must still find them so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from hyper_dtensor._compat import side_effects
+from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
+
+_ABSENT = object()
+_NUMBERS = int, float
+_is_trained = operator.attrgetter("requires_grad")
+
+
+class Change(NamedTuple):
+    """Of an attribute or buffer of `module`, which `holder` has, or else of a parameter's flag."""
+
+    module: nn.Module
+    holder: dict[str, Any] | Tensor
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{type(self.module).__name__}.{self.key}"
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.holder, Tensor):
+            self.holder.requires_grad_(value)
+        elif value is _ABSENT:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = value
+
+
+class Journal:
+    """The changes to some modules, by micro-batch."""
+
+    def __init__(self) -> None:
+        self.has_changes = False  # after the first micro-batch, which may set things up
+        self._modules: dict[nn.Module, None] = {}
+        self._tables: list[dict[str, Any]] = []  # two for each module
+        self._copies: list[dict[str, Any]] = []
+        self._parameters: dict[Tensor, tuple[nn.Module, str]] = {}
+        self._flags: list[bool] = []
+        self._entries: list[tuple[int, Change]] = []
+        self._counters: set[tuple[int, str]] = set()
+
+    def watch(self, modules: Iterable[nn.Module]) -> None:
+        for module in [each for each in modules if each not in self._modules]:
+            self._modules[module] = None
+            attributes, buffers, parameters = side_effects.tables_of(module)
+            self._tables += attributes, buffers
+            self._copies += dict(attributes), dict(buffers)
+            for name, x in parameters.items():
+                if x is not None and (x := parameter_of(x)).is_leaf and x not in self._parameters:
+                    self._parameters[x] = module, f"{name}.requires_grad"
+                    self._flags.append(x.requires_grad)
+
+    def look(self) -> list[Change]:
+        """What has changed since the last look."""
+        found = []
+        if (flags := list(map(_is_trained, self._parameters))) != self._flags:
+            for (x, place), old, new in zip(
+                self._parameters.items(), self._flags, flags, strict=True
+            ):
+                found += [Change(place[0], x, place[1], old, new)] * (old != new)
+            self._flags = flags
+        if not _have_same_values(self._tables, self._copies):
+            modules = list(self._modules)
+            for i, (now, before) in enumerate(zip(self._tables, self._copies, strict=True)):
+                if not _have_same_values([now], [before]):
+                    found += _differences(modules[i // 2], now, before)
+                    self._copies[i] = dict(now)
+        return found
+
+    def record(self, index: int) -> None:
+        """The changes since the last look are those of that micro-batch."""
+        changes = self.look()
+        self._entries += [(index, each) for each in changes]
+        self._counters |= {(id(each.holder), each.key) for each in changes}
+        self.has_changes |= bool(changes and index)
+
+    def recount(self) -> Change | None:
+        """A number that has changed since the last look and in a record, as a counter does."""
+        numbers = (each for each in self.look() if type(each.new) in _NUMBERS)
+        return next((e for e in numbers if (id(e.holder), e.key) in self._counters), None)
+
+    def forget(self, index: int) -> None:
+        """That micro-batch is over, and so are all before it."""
+        self._entries = [entry for entry in self._entries if entry[0] > index + 1]
+
+    @contextlib.contextmanager
+    def as_of(self, index: int) -> Iterator[None]:
+        """A context without the changes of later micro-batches."""
+        later = [change for number, change in self._entries if number > index]
+        self._put([(change, change.old) for change in reversed(later)])
+        try:
+            yield
+        finally:
+            self._put([(change, change.new) for change in later])
+
+    def _put(self, values: list[tuple[Change, Any]]) -> None:
+        for change, value in values:
+            change.put(value)
+        if values:
+            self.look()
+
+
+def _have_same_values(a: list[dict[str, Any]], b: list[dict[str, Any]]) -> bool:
+    ours, theirs = (itertools.chain.from_iterable(map(dict.values, each)) for each in (a, b))
+    return list(map(len, a)) == list(map(len, b)) and all(map(operator.is_, ours, theirs))
+
+
+def _differences(module: nn.Module, now: dict[str, Any], before: dict[str, Any]) -> list[Change]:
+    found = []
+    for key in now | before:
+        old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
+        is_equal = old is new or (type(old) is type(new) in (*_NUMBERS, str) and old == new)
+        if not (is_equal or key == "forward" or key.startswith("_hyper_dtensor")):
+            found.append(Change(module, now, key, old, new))
+    return found
