@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--width", type=int, help="default: 512 on the CPU, else 2048")
     parser.add_argument("--tokens", type=int, help="per micro-batch; default: half the width")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--tiny", action="store_true", help="only see that it runs")
     args = parser.parse_args()
     mesh = hd.init_mesh(pp=-1, device=args.device)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch._guards import CompileContext
 
-from hyper_dtensor._compat import compiler, tree_map_only
+from hyper_dtensor._compat import compiler, tensor_base, tree_map_only
 
 SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # torch 2.11 mixes up the symbolic sizes of a graph's outputs if the graph has an ordered op.
@@ -76,7 +76,8 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 
 def offset_of(tensor: torch.Tensor) -> int:
     """`storage_offset`, without the `int()` that would fix a symbolic one."""
-    return hashable(tensor.storage_offset())
+    offset = tensor_base.storage_offset(tensor)
+    return offset if type(offset) is int else hashable(offset)
 
 
 def for_planning(value: Any, by_type: bool) -> Any:

@@ -198,6 +198,7 @@ def _lies_as(a: Spec, b: Spec) -> bool:
     return (a.mesh, a.dims, a.partial, a.owners) == (b.mesh, b.dims, b.partial, b.owners)
 
 
+@functools.lru_cache(1024)
 def _of_copy(own: Spec, spec: Spec) -> Spec:
     return Spec(spec.mesh, spec.dims, spec.partial, own.dense().strides, own.dtype, spec.owners)
 
