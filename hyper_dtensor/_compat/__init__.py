@@ -294,6 +294,12 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
+def put_last_first(hooks: dict[int, Any]) -> None:
+    """Autograd reads a tensor's hooks as a plain dict, and so ignores `move_to_end`."""
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+
+
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 

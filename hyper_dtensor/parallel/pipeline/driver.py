@@ -10,12 +10,11 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,14 +32,12 @@ from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 from hyper_dtensor.parallel.pipeline import moving, schedules, skipping, stages, traces
 from hyper_dtensor.parallel.pipeline.journal import Journal
 from hyper_dtensor.parallel.pipeline.pausing import Pausable
+from hyper_dtensor.parallel.pipeline.postponed import Postponed
 from hyper_dtensor.parallel.pipeline.stages import Part, Pipeline, Survey
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
-from hyper_dtensor.runtime.grad import buckets, leaf_hooks
+from hyper_dtensor.runtime.grad import leaf_hooks
 from hyper_dtensor.runtime.handlers.rng import agreement, counter
 from hyper_dtensor.runtime.observe import observers
-from hyper_dtensor.runtime.redistribute import differentiable
-
-K = TypeVar("K", bound=Hashable)
 
 _EXACT_DRAWS = (
     "random numbers are drawn in one device's order, which stages_per_rank changes. Within "
@@ -85,11 +82,7 @@ class Driver:
         self.surveys: dict[Part, Survey] = {}
         self.skipped: set[Part] = set()
         self.journal = Journal()
-        self._firsts: dict[Hashable, tuple[int, int]] = {}  # where in the program each was met
-        self._clock = itertools.count()
-        self._loans: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        self._strays: dict[Tensor, None] = {}
-        self._generators: dict[tuple[Mesh, torch.Generator], None] = {}
+        self._postponed = Postponed()
 
     def run(self) -> list[Any]:
         """The detached losses, in their own layouts."""
@@ -184,7 +177,7 @@ class Driver:
         """Run a pass up to this rank's next stage. One with frozen stages may be over already."""
         if microbatch.passes > is_backward:
             return
-        self.current = microbatch
+        self.current, self._postponed.microbatch = microbatch, microbatch.index
         with self.journal.as_of(microbatch.index):
             self._resume(microbatch, is_backward)
             if is_backward:
@@ -366,36 +359,22 @@ class Driver:
             self.current.graphs.append((part, nodes))
 
     def borrowed(self, key: Hashable, x: Tensor, site: moving.Site) -> Tensor:
-        """A leaf that collects the gradients of all micro-batches, for one message at the end."""
         if traces.is_hooked(parameter_of(x)):  # each micro-batch's whole gradient must pass
             return moving.brought(x, site, moving.INPUT)
-        if self._met(key := (key, x.requires_grad)) not in self._loans:
-            with torch.no_grad():
-                copy = moving.copy_at(x, site, moving.INPUT)
-            self._loans[key] = x, Tensor.requires_grad_(copy, x.requires_grad)
-        user = weakref.ref(self.current)
-        return moving.lent(x, self._loans[key][1], lambda: getattr(user(), "passes", 0) > 0)
+        copy, user = self._postponed.loan(key, x, site), weakref.ref(self.current)
+        return moving.lent(x, copy, lambda: getattr(user(), "passes", 0) > 0)
 
     def postpone(self, leaf: Tensor) -> None:
         """The leaf's gradient is on another stage. A checkpoint's leaves can leave it there."""
         if not isinstance(leaf, nn.Parameter):
             return
-        self._strays[self._met(leaf)] = None
+        self._postponed.fetch_gradient(leaf)
         for part, survey in self.surveys.items():
             if survey.is_skipped_in_backward and any(x is leaf for x in survey.parameters):
                 raise ShardingError(
                     f'another stage uses a parameter of the layer "{part.name}", unlike in earlier '
                     f"calls, but its ranks have skipped that layer. {skipping.OPT_OUT}"
                 )
-
-    def _met(self, key: K) -> K:
-        now = self.current.index, next(self._clock)
-        self._firsts[key] = min(now, self._firsts.get(key, now))
-        return key
-
-    def _in_order(self, keys: Iterable[K]) -> list[K]:
-        """As the program has first met them. With several stages each, ranks differ in that."""
-        return sorted(keys, key=self._firsts.__getitem__)
 
     # Random numbers
 
@@ -404,7 +383,7 @@ class Driver:
         if self.name not in mesh.names:
             return False
         self.draws += 1
-        self._generators[self._met((mesh, source))] = None
+        self._postponed.compare(mesh, source)
         return True
 
     def _generator(self) -> torch.Generator:
@@ -465,17 +444,7 @@ class Driver:
             pipeline.has_changes = self.journal.has_changes
         if self.overlaps and (reason := self._shared_state()):
             self._note_obstacle(reason, is_fatal=True)
-        for mesh, source in self._in_order(self._generators):
-            state = agreement.digest(agreement.state_of(source))
-            if len(set(comm.gather_objects(mesh, "a random op", state))) > 1:
-                raise ShardingError(
-                    "loss_fn drew random numbers for a pipeline, but the ranks' generators differ, "
-                    f"so the gradients are wrong. {agreement.SEED_ALIKE}"
-                )
-        _return_loans([self._loans[key] for key in self._in_order(self._loans)])
-        for leaf in self._in_order(self._strays):
-            assert isinstance(leaf, ShardedTensorBase) and leaf.grad is not None
-            leaf.grad = differentiable.redistribute(leaf.grad, leaf._spec, buckets.CAUSE)
+        self._postponed.settle()
 
     def _fail(self, error: BaseException) -> None:
         message = str(error)
@@ -492,16 +461,6 @@ class Driver:
                 microbatch.thread.cancel()
         for pipeline in stages.live():
             pipeline.forget()
-
-
-def _return_loans(loans: list[tuple[Tensor, Tensor]]) -> None:
-    """Add each copy's gradient to its parameter's, which a later micro-batch may have frozen."""
-    used = [(x, copy.grad) for x, copy in loans if copy.grad is not None]
-    frozen = [x.requires_grad_() for x, _ in used if not x.requires_grad]
-    if used:
-        torch.autograd.backward([x for x, _ in used], [grad for _, grad in used])
-    for x in frozen:
-        x.requires_grad_(False)
 
 
 def _gathering_peers(root: nn.Module) -> Mesh | None:

@@ -162,8 +162,14 @@ class Passage:
 
     has_gradient = False
 
-    def __init__(self, site: Site, outline: Outline, inputs: Sequence[Tensor], driver: Any) -> None:
-        self.site, self.driver, self.results = site, driver, outline.new_results
+    def __init__(
+        self,
+        site: Site,
+        outline: Outline,
+        inputs: Sequence[Tensor],
+        on_gradient: Callable[[bool], None],
+    ) -> None:
+        self.site, self.on_gradient, self.results = site, on_gradient, outline.new_results
         self.specs = [result.spec_among(inputs) for result in self.results]
 
     def begin(self, ctx: Any, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -178,14 +184,14 @@ class Passage:
         return tuple(outputs)
 
     def fetched(self, ctx: Any, grads: Sequence[Any]) -> list[Any]:
-        self.driver.on_gradient(is_skipping=True)
+        self.on_gradient(True)
         _ = ctx.saved_tensors
         self.has_gradient = any(grad is not None for grad in grads)
         return [gradient_at(self.site, grad) for grad in grads]
 
     def pass_on(self, grads: Sequence[Any]) -> None:
         """On a rank that has skipped the layer, and so has no use for them."""
-        self.driver.on_gradient(is_skipping=True)
+        self.on_gradient(True)
         for grad in grads:
             pass_gradient(self.site, grad)
 

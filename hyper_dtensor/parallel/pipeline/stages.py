@@ -303,11 +303,8 @@ class _Call:
         for x in skipping.parts_of(self.output)[1]:
             is_new = isinstance(x, ShardedTensorBase) and not any(x is y for y in self.inputs)
             if is_new and x.grad_fn is not None and x._spec.owners == self.site.owners:
-                earlier = list(_compat.gradient_hooks(x))
                 x.register_hook(_FetchGradient(self.site))
-                hooks = _compat.gradient_hooks(x)
-                for key in earlier:  # they come after it, as where `Leave` fetches the gradient
-                    hooks[key] = hooks.pop(key)
+                _compat.put_last_first(_compat.gradient_hooks(x))  # as where `Leave` fetches it
         return self.output
 
     # Skipping
@@ -347,7 +344,7 @@ class _Call:
 
     def _enter(self, driver: Driver, outline: skipping.Outline) -> None:
         inputs, survey, tracked = self.inputs, self.survey, []
-        self.passage = passage = skipping.Passage(self.site, outline, inputs, driver)
+        self.passage = passage = skipping.Passage(self.site, outline, inputs, driver.on_gradient)
         self.given = inputs
         if torch.is_grad_enabled():
             tracked, survey.is_skipped_in_backward = [x for x in inputs if x.requires_grad], True

@@ -55,11 +55,8 @@ def is_accumulating() -> bool:
 def watch_leaf(x: ShardedTensorBase) -> None:
     is_watched = _finish in _compat.accumulation_hooks(x).values()
     if x.requires_grad and x.is_leaf and not is_watched and not _compat.is_tracing():
-        earlier = list(_compat.accumulation_hooks(x))
         x.register_post_accumulate_grad_hook(_finish)
-        hooks = _compat.accumulation_hooks(x)
-        for key in earlier:  # the user's hooks come after ours, and see the final memory
-            hooks[key] = hooks.pop(key)
+        _compat.put_last_first(_compat.accumulation_hooks(x))  # the user's see the final memory
 
 
 def fuse_with_products() -> None:
