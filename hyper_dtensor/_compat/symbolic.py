@@ -170,4 +170,6 @@ def start_over_if_fixed(sizes: Any) -> None:
 
 def example(value: Any) -> Any:
     """`value` with the sizes of the call that is being traced. This adds no guard."""
+    if type(value) is tuple and all(type(n) is int for n in value):
+        return value
     return tree_map_only(torch.SymInt, lambda size: int(size.node.hint), value)

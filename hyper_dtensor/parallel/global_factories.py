@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ class _Hooks:
             kind = sum(x._spec.numel for x in split).bit_length(), module.training
             if kind not in self.lines and any(map(modules.is_compiled, module.modules())):
                 self.lines[kind] = Counter()  # it would compile again once the mode is gone
-            if self.lines.get(kind, True) and any(map(_may_take_fast_path, module.modules())):
+            is_watched = self.lines.get(kind, True)
+            if is_watched and any(map(_may_take_fast_path, modules.contents_of(module)[0])):
                 return
             lazy.thread.forward = _Forward(split, self.lines, kind, sys._getframe(1))
 
@@ -164,7 +166,7 @@ class _Forward(TorchFunctionMode):
 
     def _lazily(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         numbers = [n for each in (*args, *kwargs.values()) for n in _sizes_in(each)]
-        if func is not torch.arange and self._global_sizes().isdisjoint(numbers):
+        if func is not torch.arange and self._global_sizes.isdisjoint(numbers):
             return None
         if func in _BROADCASTS:
             x = args[0]
@@ -185,10 +187,14 @@ class _Forward(TorchFunctionMode):
             return func(alias, *args[1:], **kwargs)
         if kwargs.keys() - {"dtype", "device", "size", "fill_value"} or tensors_in((args, kwargs)):
             return None
-        if func is torch.arange and not all(type(n) is int for n in args):
+        if func is torch.arange and _length(args) not in self._global_sizes:
             return None
         with _compat.no_dispatch_modes():
-            model = func(*args, **{**kwargs, "device": "meta"})
+            if func is torch.arange:  # whose own meta kernel is slow
+                dtype = kwargs.get("dtype") or torch.int64
+                model = torch.empty(_length(args), dtype=dtype, device="meta")
+            else:
+                model = func(*args, **{**kwargs, "device": "meta"})
         device = torch.empty(0, device=kwargs.get("device")).device
         if device != self.device or model.is_complex() or not self._is_global(model, func):
             return None
@@ -203,6 +209,7 @@ class _Forward(TorchFunctionMode):
         scalar = torch.full((), fill, dtype=model.dtype, device=device)
         return lazy.make(Stored(scalar.expand(model.shape)), spec, device, is_plain=True)
 
+    @cached_property
     def _global_sizes(self) -> set[int]:
         """The sizes of the inputs' split dims, also flattened with the first two."""
         found = set()
@@ -214,10 +221,16 @@ class _Forward(TorchFunctionMode):
         return found - {0, 1}
 
     def _is_global(self, model: Tensor, func: Callable[..., Any]) -> bool:
-        largest = max(self._global_sizes().intersection(model.shape), default=0)
+        largest = max(self._global_sizes.intersection(model.shape), default=0)
         is_large = model.nbytes >= laziness.MIN_NBYTES
         is_large |= func is torch.arange and self._ranks >= MIN_RANKS
         return largest > 0 and model.numel() > 0 and (largest >= MIN_SIZE or is_large)
+
+
+def _length(bounds: Sequence[Any]) -> int:
+    """Of the range, or 0 if they don't make one of integers."""
+    is_range = 0 < len(bounds) < 4 and all(type(n) is int for n in bounds) and all(bounds[2:])
+    return len(range(*bounds)) if is_range else 0
 
 
 def _sizes_in(value: Any) -> Sequence[int]:

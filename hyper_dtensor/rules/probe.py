@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ _SMALL = 4096  # elements
 _AFFORDABLE = 2**24  # elements, for one run of a real kernel on whole tensors
 _UNPREDICTABLE = ("dynamic_output_shape", "nondeterministic_seeded")  # tags
 _ABOUT_DTYPES = re.compile(r"not implemented for '|dtype|scalar type|\bbool|complex", re.IGNORECASE)
+_MAX_ACCEPTED = 4096
+_accepted: set[Hashable] = set()  # miniatures whose dtypes the real kernel has taken
 
 
 class UnknownOutputs(Exception):
@@ -79,6 +81,8 @@ class Probe:
 
         The call itself would raise only on the ranks that reach the kernel, or on none.
         """
+        if (key := self._miniature_key()) in _accepted:
+            return
         free = [range(spec.ndim) for spec in self.specs]
         try:
             results = self._in_miniature(free, "meta", 0)
@@ -91,6 +95,18 @@ class Probe:
             # With TORCH_SHOW_CPP_STACKTRACES, C++ frames follow the message.
             if _ABOUT_DTYPES.search(str(error).partition("\nException raised from")[0]):
                 raise
+        if len(_accepted) >= _MAX_ACCEPTED:
+            _accepted.clear()
+        _accepted.add(key)
+
+    def _miniature_key(self) -> Hashable:
+        def kind(value: Any) -> Hashable:
+            if not isinstance(value, Spec):
+                return repr(value)
+            return value.dtype, *(min(n, 2) for n in symbolic.example(value.shape))
+
+        values = flatten([*self.arguments.values()])
+        return self.schema, self.device, torch.get_default_dtype(), *map(kind, values)
 
     def check_empty(self, blank: Any) -> None:
         """Raise if the real kernel refuses its one operand, which is empty, as `max` does.

@@ -41,10 +41,8 @@ class _Study:
     def __init__(self, call: Call, counting: Counting) -> None:
         self.call = call
         with _compat.no_dispatch_modes():
-            self.plan = owned.plan(call)
             self._own = with_own_positions(call, dict(counting)) if counting else None
-            if self._own:
-                self.plan = op_plan.from_rule(call, self._own)
+            self.plan = op_plan.from_rule(call, self._own) if self._own else owned.plan(call)
 
     @property
     def has_own_plan(self) -> bool:
