@@ -139,3 +139,8 @@ def test_every_benchmark_runs():
 @pytest.mark.parametrize(("script", "row"), [("checks", "inputs"), ("pipeline", "1f1b")])
 def test_the_separate_benchmarks_run(script, row):
     assert f"| {row} |" in torchrun(ROOT / f"benchmarks/{script}.py", "--tiny", ranks=2).stdout
+
+
+@pytest.mark.slow
+def test_the_host_time_of_steps_is_measured():
+    assert "| Llama, padded |" in python(ROOT / "benchmarks/host_steps.py", "--tiny").stdout
