@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, help="default: 512 on the CPU, else 2048")
     parser.add_argument("--tokens", type=int, help="per micro-batch; default: half the width")
     parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES)
     parser.add_argument("--tiny", action="store_true", help="only see that it runs")
     args = parser.parse_args()
     mesh = hd.init_mesh(pp=-1, device=args.device)
@@ -109,7 +110,7 @@ def main() -> None:
         "| Schedule | torch.distributed.pipelining | hyper_dtensor | Ratio |",
         "|---|---|---|---|",
     ]
-    for name in SCHEDULES:
+    for name in args.schedules:
         models = copy.deepcopy(whole), copy.deepcopy(whole)
         steps = theirs(models[0], mesh, name, batches), ours(models[1], mesh, name, batches)
         pairs = zip(("torch", "ours"), models, steps, strict=True)

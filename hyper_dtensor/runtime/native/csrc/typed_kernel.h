@@ -7,7 +7,9 @@
 
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/ops/_softmax_ops.h>
+#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/add_ops.h>
+#include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/cat_ops.h>
 #include <ATen/ops/clone_ops.h>
 #include <ATen/ops/expand_ops.h>
@@ -223,7 +225,8 @@ inline void add_types(const Op& op, const c10::OperatorHandle& handle, c10::Kern
   namespace ops = at::_ops;
   type_like_any<ops::relu, ops::mm, ops::add_Tensor, ops::add__Tensor, ops::mul_Scalar, ops::view,
                 ops::expand, ops::transpose_int, ops::slice_Tensor, ops::sum_dim_IntList, ops::_softmax,
-                ops::cat, ops::native_layer_norm, ops::unsqueeze, ops::slice_backward, ops::clone>(op, handle, kernel, is_early);
+                ops::cat, ops::native_layer_norm, ops::unsqueeze, ops::slice_backward, ops::clone,
+                ops::addmm, ops::_to_copy>(op, handle, kernel, is_early);
 }
 
 }  // namespace hd
