@@ -47,8 +47,8 @@ def state_of(module: nn.Module) -> list[tuple[str, Any]]:
 
 
 def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Of its attributes, buffers and parameters."""
-    return (own := vars(module)), own["_buffers"], own["_parameters"]
+    """Of its attributes and of its buffers."""
+    return vars(module), module._buffers
 
 
 def added_attributes(modules: Sequence[nn.Module]) -> list[Any]:

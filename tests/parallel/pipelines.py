@@ -1,6 +1,7 @@
 """Models and a comparison for the tests of pipelines."""
 
 import copy
+import gc
 import re
 import threading
 import warnings
@@ -88,9 +89,13 @@ def compare(
         assert_close(train(model, microbatches, loss, schedule), wanted, rtol=1e-4, atol=1e-5)
 
     calls.clear()
+    callbacks = list(gc.callbacks)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run(body, **axes or {"pp": 2})
+        try:
+            run(body, **axes or {"pp": 2})
+        finally:
+            assert gc.callbacks == callbacks
     reasons = " ".join(str(w.message) for w in caught if "the pipeline" in str(w.message))
     assert re.search(turns or "^$", reasons), reasons
     assert not [each for each in threading.enumerate() if each.name == "micro-batch"]

@@ -424,6 +424,42 @@ def test_a_rank_with_local_batches_may_meet_something_new_while_stages_overlap(c
     simulate(body, dp=2, pp=2)
 
 
+@pytest.mark.filterwarnings("ignore:the pipeline stalls")
+def test_a_penalty_on_a_weight_may_start_late_with_local_batches():
+    def loss(model, batch):
+        found = model(batch[1])
+        return found + model.layers[2].up.weight.square().mean() if batch[0] else found
+
+    plain, batches = Stack(), list(enumerate(tokens(4)))
+    wanted = train(copy.deepcopy(plain), batches, loss)
+
+    def body(mesh):
+        plan = [pipeline(), hd.plans.data_parallel("dp")]
+        model = hd.shard_module(copy.deepcopy(plain), mesh, plan, local_batches=True)
+        assert_close(train(model, batches, loss, "1f1b"), wanted)
+
+    simulate(body, dp=2, pp=2)
+
+
+def test_a_first_microbatch_of_one_sample_leaves_gradients_in_their_parameters_layouts():
+    plain, batches = Stack(), tokens(3, rows=1)
+    plain.embed = nn.Embedding(24, 4)
+    reference = copy.deepcopy(plain)
+    for each in batches:
+        reference(each).backward()
+
+    def body(mesh):
+        model = hd.shard_module(
+            copy.deepcopy(plain), mesh, [pipeline(), hd.plans.data_parallel("dp")]
+        )
+        hd.forward_backward(model, batches)
+        for got, wanted in zip(model.parameters(), reference.parameters(), strict=True):
+            assert got.grad.placements == got.placements
+            assert_close(whole(got.grad), wanted.grad)
+
+    simulate(body, dp=2, pp=2)
+
+
 def test_ranks_may_first_borrow_weights_in_different_orders():
     class Drops(Stack):
         def __init__(self):

@@ -216,3 +216,63 @@ def test_a_counter_that_recomputation_advances_makes_stages_take_turns():
     compare(
         Recomputes(2, Counts), hd.plans.pipeline(), tokens(3), turns="forward and backward change"
     )
+
+
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("chunks", [1, 2])
+@pytest.mark.parametrize("first", [0, 1])
+def test_some_microbatches_may_train_only_the_last_layer(chunks, skips, first):
+    def loss(model, batch):
+        model.requires_grad_(batch[0] % 2 == first)
+        model.layers[-1].requires_grad_()
+        return model(batch[1])
+
+    plan = hd.plans.pipeline(stages_per_rank=chunks, skip_others=skips)
+    compare(Stack(), plan, list(enumerate(tokens(4))), loss)
+
+
+def test_a_recomputed_layer_with_local_batches_trains_what_its_microbatch_did():
+    class Model(Stack):
+        def run(self, x):
+            for layer in self.layers:
+                x = checkpoint(layer, x, use_reentrant=True)
+            return x
+
+    def loss(model, batch):
+        for layer in model.layers:
+            layer.up.requires_grad_(batch[0] % 2 == 0)
+        return model(batch[1])
+
+    plain, batches = Model(), list(enumerate(tokens(4)))
+    wanted = train(copy.deepcopy(plain), batches, loss)
+
+    def body(mesh):
+        plan = [hd.plans.pipeline("pp", stages_per_rank=2), hd.plans.data_parallel("dp")]
+        model = hd.shard_module(copy.deepcopy(plain), mesh, plan, local_batches=True)
+        assert_close(train(model, batches, loss, "1f1b"), wanted)
+
+    hd.simulate(body, pp=2, dp=2)
+
+
+def test_a_hook_for_one_microbatch_is_refused_while_interleaved_stages_overlap():
+    def loss(model, batch):
+        if batch[0] != 2:
+            return model(batch[1])
+        with model.layers[3].up.register_forward_hook(lambda module, args, y: y * 2):
+            return model(batch[1])
+
+    with pytest.raises(hd.ShardingError, match=r'the layer "layers\.3" has hooks'):
+        compare(Stack(), hd.plans.pipeline(stages_per_rank=2), list(enumerate(tokens(4))), loss)
+
+
+def test_a_buffer_that_recomputation_replaces_makes_stages_take_turns():
+    class Averages(Block):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.ones(()))
+
+        def forward(self, x):
+            self.level = self.level * 0.9
+            return super().forward(x * self.level)
+
+    compare(Recomputes(2, Averages), hd.plans.pipeline(), tokens(3), turns="change Averages.level")

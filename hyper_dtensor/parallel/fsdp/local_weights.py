@@ -56,8 +56,8 @@ class _Local(Weight):
         return (x._local is self._shard and x._spec is self.place[1]) or super().has_source()
 
     def show(self) -> None:
+        stand_in.link(self.stand_in)
         if not self.is_shown:
-            stand_in.link(self.stand_in)
             self._swap(self.source, self.stand_in, True)
 
     def hide(self) -> None:

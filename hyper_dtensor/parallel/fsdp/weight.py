@@ -178,8 +178,8 @@ class _Replaced(Weight):
         self.stand_in = stand_in.make(source, self.copy, on_gradient)
 
     def show(self) -> None:
+        stand_in.link(self.stand_in)  # also if another micro-batch has left it shown
         if not self.is_shown:
-            stand_in.link(self.stand_in)
             self.slot.put(self.stand_in, instead_of=self.source)
             self.is_shown, self.version = True, _compat.version(self.stand_in)
 

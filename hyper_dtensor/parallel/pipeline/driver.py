@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_dtensor import _compat, comm
-from hyper_dtensor._compat import observing
+from hyper_dtensor._compat import modules, observing
 from hyper_dtensor.comm import channels
 from hyper_dtensor.comm.user_frames import user_level
 from hyper_dtensor.errors import ShardingError
@@ -44,6 +44,7 @@ _EXACT_DRAWS = (
     "hd.shard_random() each micro-batch has its own"
 )
 _SHARED_STATE = "{}, which with stages_per_rank would be mixed up between micro-batches"
+_THREADED = {"transformers"}  # whose hooks collect for each thread by itself
 _COUNTER = "both forward and backward change {}, and would do so in another order"
 
 
@@ -82,6 +83,7 @@ class Driver:
         self.surveys: dict[Part, Survey] = {}
         self.skipped: set[Part] = set()
         self.journal = Journal()
+        self._oldest = 0  # no earlier micro-batch is under way
         self._postponed = Postponed()
 
     def run(self) -> list[Any]:
@@ -128,8 +130,8 @@ class Driver:
         for (part, _), known in pipeline.knowledge.items():
             if known.trace.startswith(("kept", "set")):
                 return _SHARED_STATE.format(f'the layer "{part.name}" {known.trace}')
-        for part in pipeline.layers:  # Hugging Face's hooks collect for each thread by itself
-            if self.survey(part).hook_makers - {"transformers"}:
+        for part in pipeline.layers:
+            if self.survey(part).hook_makers - _THREADED:
                 return _SHARED_STATE.format(f'the layer "{part.name}" has hooks')
         return None
 
@@ -187,8 +189,9 @@ class Driver:
                 self.journal.record(microbatch.index)
             elif changes := self.journal.look():
                 self._note_obstacle(_SHARED_STATE.format(f"forward sets {changes[0]}"), True)
-        if microbatch.passes == 2:
-            self.journal.forget(microbatch.index)
+        while self._oldest < microbatch.index and self.microbatches[self._oldest].passes == 2:
+            self._oldest += 1
+            self.journal.forget_up_to(self._oldest)
 
     def _resume(self, microbatch: _Microbatch, is_backward: bool) -> None:
         if self._device is None:
@@ -259,13 +262,22 @@ class Driver:
         return (pipeline.skips or pipeline.chunks > 1) and not self.is_checked
 
     def _watch(self, pipeline: Pipeline) -> None:
-        """Other stages' layers are left out for as long as they are skipped and nothing changes."""
-        if not self.overlaps or not pipeline.skips or pipeline.has_changes:
-            return self.journal.watch(pipeline.root.modules())
-        self.journal.watch(pipeline.outer_modules())
+        """Other stages' attributes are left out while they are skipped and nothing changes."""
+        self.journal.watch(outer := pipeline.outer_modules())
+        own = (x for each in outer for x in modules.own_parameters(each).values() if x is not None)
+        self.journal.watch_flags(map(parameter_of, own))
+        is_thorough = not self.overlaps or not pipeline.skips or pipeline.has_changes
         for part in pipeline.layers:
-            if part.site.is_here:
+            self.journal.watch_flags(self.survey(part).parameters)
+            if is_thorough or part.site.is_here:
                 self.journal.watch(self.survey(part).modules)
+
+    def follow(self, part: Part) -> None:
+        found = self.survey(part).modules
+        if not part.site.is_here:
+            self.journal.watch(found)
+        elif self.overlaps and part.pipeline.chunks > 1 and stages.hook_makers(found) - _THREADED:
+            self._note_obstacle(_SHARED_STATE.format(f'the layer "{part.name}" has hooks'), True)
 
     def _reach(self, level: int) -> None:
         microbatch, pipeline = self.current, self.pipelines[0]
@@ -308,13 +320,15 @@ class Driver:
         self._count_message()
         pipeline, is_backward = self.pipelines[0], bool(self.current.passes)
         if self.position(source) > min(map(self._position, targets)):
-            if is_backward and pipeline.chunks == 1:  # which is safe if forward flows one way
-                pipeline.has_upstream_gradients = True
-            else:
-                is_safe = self.schedule == "gpipe" or not pipeline.has_upstream_gradients
+            is_harmless = is_backward and pipeline.chunks == 1  # if forward flows one way
+            pipeline.has_upstream_gradients |= is_harmless
+            is_safe = self.schedule == "gpipe" or not pipeline.has_upstream_gradients
+            if not is_harmless:
                 where = "in backward" if is_backward else f"at {comm.user_line()}"
                 reason = f"a stage needs a value from a later one, {where}"
                 self._note_obstacle(reason, is_fatal=pipeline.chunks > 1 or not is_safe)
+            elif self.obstacle and not is_safe:  # an earlier stage may have stalled
+                self._note_obstacle(self.obstacle, is_fatal=True)
         return is_backward, self._chunk(source), self._chunk(targets[0])
 
     def await_later(self, wait: Callable[[], None]) -> None:

@@ -15,24 +15,23 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hyper_dtensor._compat import side_effects
-from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 
 _ABSENT = object()
 _NUMBERS = int, float
-_is_trained = operator.attrgetter("requires_grad")
+_is_trained, _is_leaf = operator.attrgetter("requires_grad"), operator.attrgetter("is_leaf")
 
 
 class Change(NamedTuple):
-    """Of an attribute or buffer of `module`, which `holder` has, or else of a parameter's flag."""
+    """Of an item in a module's table of attributes or buffers, or of a parameter's flag."""
 
-    module: nn.Module
+    kind: str  # the name of the module's class
     holder: dict[str, Any] | Tensor
     key: str
     old: Any
     new: Any
 
     def __str__(self) -> str:
-        return f"{type(self.module).__name__}.{self.key}"
+        return f"{self.kind}.{self.key}"
 
     def put(self, value: Any) -> None:
         if isinstance(self.holder, Tensor):
@@ -51,36 +50,34 @@ class Journal:
         self._modules: dict[nn.Module, None] = {}
         self._tables: list[dict[str, Any]] = []  # two for each module
         self._copies: list[dict[str, Any]] = []
-        self._parameters: dict[Tensor, tuple[nn.Module, str]] = {}
+        self._parameters: list[Tensor] = []
         self._flags: list[bool] = []
         self._entries: list[tuple[int, Change]] = []
         self._counters: set[tuple[int, str]] = set()
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
-        for module in [each for each in modules if each not in self._modules]:
-            self._modules[module] = None
-            attributes, buffers, parameters = side_effects.tables_of(module)
-            self._tables += attributes, buffers
-            self._copies += dict(attributes), dict(buffers)
-            for name, x in parameters.items():
-                if x is not None and (x := parameter_of(x)).is_leaf and x not in self._parameters:
-                    self._parameters[x] = module, f"{name}.requires_grad"
-                    self._flags.append(x.requires_grad)
+        for module in modules:
+            if module not in self._modules:
+                self._modules[module] = None
+                self._tables += (tables := side_effects.tables_of(module))
+                self._copies += map(dict, tables)
+
+    def watch_flags(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters += (leaves := list(filter(_is_leaf, parameters)))
+        self._flags += map(_is_trained, leaves)
 
     def look(self) -> list[Change]:
         """What has changed since the last look."""
         found = []
         if (flags := list(map(_is_trained, self._parameters))) != self._flags:
-            for (x, place), old, new in zip(
-                self._parameters.items(), self._flags, flags, strict=True
-            ):
-                found += [Change(place[0], x, place[1], old, new)] * (old != new)
+            states = zip(self._parameters, self._flags, flags, strict=True)
+            found = [Change("Parameter", x, "requires_grad", a, b) for x, a, b in states if a != b]
             self._flags = flags
         if not _have_same_values(self._tables, self._copies):
             modules = list(self._modules)
             for i, (now, before) in enumerate(zip(self._tables, self._copies, strict=True)):
                 if not _have_same_values([now], [before]):
-                    found += _differences(modules[i // 2], now, before)
+                    found += _differences(type(modules[i // 2]).__name__, now, before)
                     self._copies[i] = dict(now)
         return found
 
@@ -92,13 +89,14 @@ class Journal:
         self.has_changes |= bool(changes and index)
 
     def recount(self) -> Change | None:
-        """A number that has changed since the last look and in a record, as a counter does."""
-        numbers = (each for each in self.look() if type(each.new) in _NUMBERS)
-        return next((e for e in numbers if (id(e.holder), e.key) in self._counters), None)
+        """A number or buffer that has changed since the last look and in a record too."""
+        again = [each for each in self.look() if (id(each.holder), each.key) in self._counters]
+        buffers = set(map(id, self._tables[1::2] if again else ()))
+        return next((e for e in again if type(e.new) in _NUMBERS or id(e.holder) in buffers), None)
 
-    def forget(self, index: int) -> None:
-        """That micro-batch is over, and so are all before it."""
-        self._entries = [entry for entry in self._entries if entry[0] > index + 1]
+    def forget_up_to(self, index: int) -> None:
+        """No earlier micro-batch is under way."""
+        self._entries = [entry for entry in self._entries if entry[0] > index]
 
     @contextlib.contextmanager
     def as_of(self, index: int) -> Iterator[None]:
@@ -122,11 +120,11 @@ def _have_same_values(a: list[dict[str, Any]], b: list[dict[str, Any]]) -> bool:
     return list(map(len, a)) == list(map(len, b)) and all(map(operator.is_, ours, theirs))
 
 
-def _differences(module: nn.Module, now: dict[str, Any], before: dict[str, Any]) -> list[Change]:
+def _differences(kind: str, now: dict[str, Any], before: dict[str, Any]) -> list[Change]:
     found = []
     for key in now | before:
         old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
         is_equal = old is new or (type(old) is type(new) in (*_NUMBERS, str) and old == new)
         if not (is_equal or key == "forward" or key.startswith("_hyper_dtensor")):
-            found.append(Change(module, now, key, old, new))
+            found.append(Change(kind, now, key, old, new))
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -17,7 +18,6 @@ from hyper_dtensor.errors import ShardingError
 from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.parallel.fsdp.stand_in import parameter_of
 from hyper_dtensor.parallel.pipeline import moving, python_state, skipping, traces
-from hyper_dtensor.parallel.pipeline.journal import Journal
 from hyper_dtensor.parallel.pipeline.moving import Site
 from hyper_dtensor.parallel.pipeline.partition import is_within
 from hyper_dtensor.runtime.collectives import sends
@@ -25,6 +25,7 @@ from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.redistribute import owners
 
 _CONSTANTS = frozenset({type(None), bool, str})
+_is_trained = operator.attrgetter("requires_grad")
 _STAGE = "_hyper_dtensor_stage"  # on each layer
 
 
@@ -37,12 +38,14 @@ class Driver(Protocol):
     lessons: dict[tuple[Part, Hashable], list[tuple[Hashable, skipping.Outline | None]]]
     vetoes: dict[Part, str]  # with what the layer has left behind, if that is the reason
     skipped: set[Part]
-    journal: Journal
 
     def enter(self, pipeline: Pipeline, stage: int | None) -> bool:
         """May pause. Gives whether layers may be watched and skipped."""
 
     def survey(self, part: Part) -> Survey: ...
+
+    def follow(self, part: Part) -> None:
+        """This rank is about to run the layer's code. It may refuse one of its own."""
 
     def borrowed(self, key: Hashable, x: Tensor, site: Site) -> Tensor: ...
 
@@ -133,17 +136,20 @@ class Survey:
         self.is_owned = all(map(_has_one_home, self.parameters))
         is_dry = bool(found) and self.parameters[0].is_meta
         self.device = torch.device("meta") if is_dry else comm.device_of(part.site.mesh)
-        hooks = side_effects.hooks_of(self.modules, found)
-        makers = {getattr(hook, "__module__", "") for hook in hooks}
-        self.hook_makers = {str(each).partition(".")[0] for each in makers} - {"hyper_dtensor"}
+        self.hook_makers = hook_makers(self.modules, found)
         self.mode = (
             bytes([bool(each.training) for each in self.modules]),
-            any(x.requires_grad for x in self.parameters),
             python_state.switches_of(self.modules),
         )
         indices = (vars(each).get("layer_idx") for each in self.modules)
         self.is_skipped_in_backward = False
         self.cache_index = next((i for i in indices if type(i) is int), None)
+
+
+def hook_makers(found: Sequence[nn.Module], parameters: Sequence[Tensor] = ()) -> set[str]:
+    """The other packages that have put hooks on them."""
+    makers = {getattr(hook, "__module__", "") for hook in side_effects.hooks_of(found, parameters)}
+    return {str(each).partition(".")[0] for each in makers} - {"hyper_dtensor"}
 
 
 def _has_one_home(x: Tensor) -> bool:
@@ -319,7 +325,8 @@ class _Call:
             if skipping.unused_cache(value, survey.cache_index):
                 self.cache = value
         tensors = skipping.kind_of(self.inputs, self.site.mesh.device)
-        key: Any = part, (survey.mode, self.cache is None, tensors, *self.kwargs, *kinds)
+        trains = any(map(_is_trained, survey.parameters))  # in this micro-batch
+        key: Any = part, (survey.mode, trains, self.cache is None, tensors, *self.kwargs, *kinds)
         known = part.pipeline.knowledge.get(key)
         self.outline = known.find(self.inputs) if known else None
         if self.outline and not part.pipeline.skips:
@@ -389,7 +396,7 @@ class _Call:
         returned = set(map(id, skipping.parts_of(self.output)[1])) | self.watch.held_for_backward()
         now = list(map(side_effects.python_references, self.inputs))
         counts = zip(map(id, self.inputs), self.references, now, strict=True)
-        if World.simulated and len(self.site.mesh.ranks) > self.part.pipeline.ranks:
+        if World.simulated and World.simulated.size > self.part.pipeline.ranks:
             # Other ranks may have run meanwhile, and may share the plain ones.
             returned |= {id(x) for x in self.inputs if not isinstance(x, ShardedTensorBase)}
         if any(new > old and key not in returned for key, old, new in counts):
@@ -471,14 +478,16 @@ def _start(part: Part, args: Any, kwargs: Any) -> _Call | None:
     _scan((*args, *kwargs.values()), inputs, objects, kinds)
     if (site := part.site_for(inputs)) is None:
         return None
+    if driver and part.stage is not None and site.is_here:
+        driver.follow(part)
     call = _Call(part, site, driver, args, kwargs)
     call.bring(inputs)
     if part.slots:
         call.borrow()
     elif driver and may_skip and part.stage is not None:
         call.consider_skipping(driver, objects, kinds)
-    if driver and not (call.is_skipped or part.stage is None or site.is_here):
-        driver.journal.watch(driver.survey(part).modules)
+    if driver and part.stage is not None and not (site.is_here or call.is_skipped):
+        driver.follow(part)
     return call
 
 

@@ -99,10 +99,11 @@ def _finish(leaf: Any) -> None:
         elif grad.layout == torch.strided:
             placed = differentiable.redistribute(grad, own.reduced, buckets.CAUSE)
             _compat.tensor_base.grad.__set__(leaf, placed)
-    elif _HOME in notes:
+    elif (home := notes.pop(_HOME, None)) is not None and home._spec.dims == own.dims:
         total: Any = moves.current(grad.detach(), "backward")
-        wrapper.rebind(grad, notes.pop(_HOME).zero_())
-        buckets.reducer().add(total, grad)
+        wrapper.rebind(grad, home.zero_())
+        if own.is_here:
+            buckets.reducer().add(total, grad)
     elif spec.partial or spec.dims != own.dims:
         _place(leaf, grad)
 
@@ -150,7 +151,7 @@ def defer(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if _compat.is_tracing() or (target.shape, target.dtype) != (source.shape, source.dtype):
         return False
     has_own_values = not alias_state.is_linked(target) and not target._spec.partial
-    if not has_own_values or not target._spec.is_here:
+    if not has_own_values:
         return False
     if source._spec.owners != target._spec.owners or not _compat.is_accumulating_into(target):
         return False
@@ -159,6 +160,7 @@ def defer(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         as_term = source._spec.with_strides(target.stride())
         wrapper.rebind(target, moves.copy_as(target, as_term, buckets.CAUSE))
         target.add_(source)
-    else:
+        return True
+    if target._spec.is_here:
         buckets.reducer().add(source, target)
-    return True
+    return target._spec.is_here

@@ -21,6 +21,7 @@ from hyper_dtensor.layout.mesh import Mesh
 from hyper_dtensor.layout.spec import Spec, partial_over
 from hyper_dtensor.rules.schema import Schema
 from hyper_dtensor.runtime.aliasing import alias_state
+from hyper_dtensor.runtime.collectives import sends
 from hyper_dtensor.runtime.core import wrapper
 from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.observe.observers import Cause, outer_op
@@ -133,5 +134,7 @@ class _Average:
             )
         own = moves.gathered(grad, _CAUSE)
         spec = Spec.replicated(self.mesh, own.shape, own.stride(), own.dtype)
-        term = wrapper.new(own, spec.placed(spec.dims, partial_over("avg", self.mesh.axes)))
+        # The stages of a pipeline have the same batch, and don't get here at the same time.
+        axes = tuple(a for a in self.mesh.axes if not sends.schedule_along(self.mesh, a))
+        term = wrapper.new(own, spec.placed(spec.dims, partial_over("avg", axes)))
         return moves.copy_as(term, spec, _CAUSE)
