@@ -15,13 +15,33 @@ F = TypeVar("F", bound=Callable[..., Any])
 CALL_WITH_HOOKS = "_call_impl"  # the method that runs a module's hooks around its `forward`
 
 
+class _ScriptedTable(dict[str, Any]):
+    """A dict in place of a TorchScript module's table, which lacks most of its methods."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__(table.items())
+        self._table = table
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._table[name] = value
+        super().__setitem__(name, value)
+
+
+def _as_dict(table: Any) -> dict[str, Any]:
+    return table if isinstance(table, dict) else _ScriptedTable(table)
+
+
 def own_children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+    return _as_dict(module._modules)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table, which also takes tensors that aren't `nn.Parameter`s."""
-    return module._parameters
+    return _as_dict(module._parameters)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return _as_dict(module._buffers)
 
 
 def contents_of(module: nn.Module) -> tuple[list[nn.Module], list[Any]]:

@@ -46,11 +46,6 @@ def state_of(module: nn.Module) -> list[tuple[str, Any]]:
     return [("buffers", vars(module)["_buffers"]), *added]
 
 
-def tables_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Of its attributes and of its buffers."""
-    return vars(module), module._buffers
-
-
 def added_attributes(modules: Sequence[nn.Module]) -> list[Any]:
     """The values of those that were set after `Module.__init__`, latest first."""
     found: list[Any] = []

@@ -254,7 +254,8 @@ def test_a_recomputed_layer_with_local_batches_trains_what_its_microbatch_did():
     hd.simulate(body, pp=2, dp=2)
 
 
-def test_a_hook_for_one_microbatch_is_refused_while_interleaved_stages_overlap():
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_a_hook_for_one_microbatch_is_refused_while_stages_overlap(chunks):
     def loss(model, batch):
         if batch[0] != 2:
             return model(batch[1])
@@ -262,7 +263,9 @@ def test_a_hook_for_one_microbatch_is_refused_while_interleaved_stages_overlap()
             return model(batch[1])
 
     with pytest.raises(hd.ShardingError, match=r'the layer "layers\.3" has hooks'):
-        compare(Stack(), hd.plans.pipeline(stages_per_rank=2), list(enumerate(tokens(4))), loss)
+        compare(
+            Stack(), hd.plans.pipeline(stages_per_rank=chunks), list(enumerate(tokens(4))), loss
+        )
 
 
 def test_a_buffer_that_recomputation_replaces_makes_stages_take_turns():
@@ -276,3 +279,24 @@ def test_a_buffer_that_recomputation_replaces_makes_stages_take_turns():
             return super().forward(x * self.level)
 
     compare(Recomputes(2, Averages), hd.plans.pipeline(), tokens(3), turns="change Averages.level")
+
+
+def test_a_batch_norm_may_not_go_back_to_training_while_stages_overlap():
+    def loss(model, batch):
+        return model.train(batch[0] != 2)(batch[1]).square().mean()
+
+    model = nn.Sequential(*(nn.Sequential(Block(), nn.BatchNorm1d(4)) for _ in range(2)))
+    batches = list(enumerate(torch.randn(4, 3, 4)))
+    with pytest.raises(hd.ShardingError, match="a BatchNorm1d goes back to training"):
+        compare(model, hd.plans.pipeline(), batches, loss)
+
+
+def test_a_model_may_hook_its_layers_once_its_first_call_has_begun():
+    class Model(Stack):
+        def run(self, x):
+            if not hasattr(self, "outputs"):
+                self.outputs = []
+                self.layers[1].register_forward_hook(lambda _, __, y: self.outputs.append(y))
+            return super().run(x) + self.outputs.pop()
+
+    compare(Model(), hd.plans.pipeline(), tokens(3))

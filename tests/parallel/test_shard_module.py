@@ -211,3 +211,26 @@ shard_module: the ranks' modules or plans differ, first at "bias".
   rank 0: torch.float32 [2] with [Replicate()]
   rank 2: missing""",
     )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("plan", ["data_parallel", "fully_sharded", "pipeline"])
+@pytest.mark.parametrize("inner", [nn.Tanh, lambda: nn.Linear(4, 4)])
+def test_a_model_may_have_scripted_parts(plan, inner):
+    def build():
+        torch.manual_seed(0)
+        layers = (nn.Sequential(nn.Linear(4, 4), torch.jit.script(inner())) for _ in range(2))
+        return nn.Sequential(*layers)
+
+    plain, *models = build(), build(), build()
+    batches = list(torch.randn(3, 4, 4))
+    for x in batches:
+        plain(x).square().sum().backward()
+
+    def body(mesh):
+        model = hd.shard_module(models[mesh.get_rank()], mesh, getattr(hd.plans, plan)("dp"))
+        hd.forward_backward(lambda x: model(x).square().sum(), batches)
+        for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(got.grad.full_tensor(), wanted.grad)
+
+    hd.simulate(body, dp=2)

@@ -45,6 +45,7 @@ _EXACT_DRAWS = (
 )
 _SHARED_STATE = "{}, which with stages_per_rank would be mixed up between micro-batches"
 _THREADED = {"transformers"}  # whose hooks collect for each thread by itself
+_STATISTICS = "a {} goes back to training, and writes statistics that earlier micro-batches read"
 _COUNTER = "both forward and backward change {}, and would do so in another order"
 
 
@@ -131,7 +132,7 @@ class Driver:
             if known.trace.startswith(("kept", "set")):
                 return _SHARED_STATE.format(f'the layer "{part.name}" {known.trace}')
         for part in pipeline.layers:
-            if self.survey(part).hook_makers - _THREADED:
+            if self.survey(part).setup.hook_makers - _THREADED:
                 return _SHARED_STATE.format(f'the layer "{part.name}" has hooks')
         return None
 
@@ -186,12 +187,17 @@ class Driver:
                 if change := self.journal.recount():
                     self._note_obstacle(_COUNTER.format(change), is_fatal=True)
             elif not self.pipelines or self.pipelines[0].chunks == 1:
-                self.journal.record(microbatch.index)
+                self._record(microbatch)
             elif changes := self.journal.look():
                 self._note_obstacle(_SHARED_STATE.format(f"forward sets {changes[0]}"), True)
         while self._oldest < microbatch.index and self.microbatches[self._oldest].passes == 2:
             self._oldest += 1
             self.journal.forget_up_to(self._oldest)
+
+    def _record(self, microbatch: _Microbatch) -> None:
+        for change in self.journal.record(microbatch.index):
+            if change.resumes_statistics:
+                self._note_obstacle(_STATISTICS.format(change.kind), is_fatal=True)
 
     def _resume(self, microbatch: _Microbatch, is_backward: bool) -> None:
         if self._device is None:
@@ -250,7 +256,7 @@ class Driver:
         first, microbatch = self.pipelines[0], self.current
         if stage is not None and not microbatch.has_entered and first.chunks > 1:
             microbatch.has_entered = True
-            self.journal.record(microbatch.index)  # so far, micro-batches have run in their order
+            self._record(microbatch)  # so far, micro-batches have run in their order
         if pipeline is not first and _geometry(pipeline) != _geometry(first):
             self._note_obstacle("loss_fn uses pipelines of different shapes", is_fatal=True)
             return False

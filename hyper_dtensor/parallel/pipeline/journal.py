@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hyper_dtensor._compat import side_effects
+from hyper_dtensor._compat.modules import own_buffers
 
 _ABSENT = object()
 _NUMBERS = int, float
@@ -32,6 +32,13 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}.{self.key}"
+
+    @property
+    def resumes_statistics(self) -> bool:
+        """In evaluation mode, a norm's backward reads the running statistics themselves."""
+        if self.key != "training" or not self.new or isinstance(self.holder, Tensor):
+            return False
+        return dict(self.holder["_buffers"].items()).get("running_mean") is not None
 
     def put(self, value: Any) -> None:
         if isinstance(self.holder, Tensor):
@@ -59,7 +66,7 @@ class Journal:
         for module in modules:
             if module not in self._modules:
                 self._modules[module] = None
-                self._tables += (tables := side_effects.tables_of(module))
+                self._tables += (tables := (vars(module), own_buffers(module)))
                 self._copies += map(dict, tables)
 
     def watch_flags(self, parameters: Iterable[Tensor]) -> None:
@@ -81,12 +88,13 @@ class Journal:
                     self._copies[i] = dict(now)
         return found
 
-    def record(self, index: int) -> None:
+    def record(self, index: int) -> list[Change]:
         """The changes since the last look are those of that micro-batch."""
         changes = self.look()
         self._entries += [(index, each) for each in changes]
         self._counters |= {(id(each.holder), each.key) for each in changes}
         self.has_changes |= bool(changes and index)
+        return changes
 
     def recount(self) -> Change | None:
         """A number or buffer that has changed since the last look and in a record too."""

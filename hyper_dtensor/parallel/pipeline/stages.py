@@ -6,7 +6,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -127,8 +127,17 @@ def holders(found: Mapping[str, nn.Module], layers: Sequence[str]) -> list[str]:
     ]
 
 
+class _Setup(NamedTuple):
+    hook_makers: set[str]
+    mode: Hashable
+
+
 class Survey:
-    """What a layer consists of, during one `forward_backward`."""
+    """What a layer consists of, during one `forward_backward`.
+
+    Its `setup` is read at its first call, since the program may change that until then. Where
+    stages interleave, it is read before the first pause, while all ranks still see the same.
+    """
 
     def __init__(self, part: Part) -> None:
         self.modules, found = modules.contents_of(part.module)
@@ -136,14 +145,15 @@ class Survey:
         self.is_owned = all(map(_has_one_home, self.parameters))
         is_dry = bool(found) and self.parameters[0].is_meta
         self.device = torch.device("meta") if is_dry else comm.device_of(part.site.mesh)
-        self.hook_makers = hook_makers(self.modules, found)
-        self.mode = (
-            bytes([bool(each.training) for each in self.modules]),
-            python_state.switches_of(self.modules),
-        )
         indices = (vars(each).get("layer_idx") for each in self.modules)
         self.is_skipped_in_backward = False
         self.cache_index = next((i for i in indices if type(i) is int), None)
+
+    @functools.cached_property
+    def setup(self) -> _Setup:
+        is_training = bytes([bool(each.training) for each in self.modules])
+        mode = is_training, python_state.switches_of(self.modules)
+        return _Setup(hook_makers(self.modules, self.parameters), mode)
 
 
 def hook_makers(found: Sequence[nn.Module], parameters: Sequence[Tensor] = ()) -> set[str]:
@@ -318,7 +328,7 @@ class _Call:
     def consider_skipping(self, driver: Driver, objects: list[Any], kinds: list[Any]) -> None:
         part = self.part
         survey = driver.survey(part)
-        if survey.hook_makers or not survey.is_owned:
+        if survey.setup.hook_makers or not survey.is_owned:
             return
         self.survey, self.objects = survey, objects
         for value in objects:
@@ -326,12 +336,17 @@ class _Call:
                 self.cache = value
         tensors = skipping.kind_of(self.inputs, self.site.mesh.device)
         trains = any(map(_is_trained, survey.parameters))  # in this micro-batch
-        key: Any = part, (survey.mode, trains, self.cache is None, tensors, *self.kwargs, *kinds)
+        key: Any = (
+            part,
+            (survey.setup.mode, trains, self.cache is None, tensors, *self.kwargs, *kinds),
+        )
         known = part.pipeline.knowledge.get(key)
         self.outline = known.find(self.inputs) if known else None
         if self.outline and not part.pipeline.skips:
             self.outline = None
             return
+        if self.outline and self.site.is_here and hook_makers(survey.modules):
+            raise _refusal(part, "has hooks")
         if self.outline:
             self._enter(driver, self.outline)
         elif known and known.is_hopeless:
@@ -381,10 +396,7 @@ class _Call:
         if not skipping.fits(self.output, outline, self.inputs, passage):
             fault = "returned other shapes, types or tensors"
         if fault:
-            raise ShardingError(
-                f'the layer "{self.part.name}" {fault}, unlike in earlier calls. The ranks of '
-                f"other stages have skipped it, and so have missed that. {skipping.OPT_OUT}"
-            )
+            raise _refusal(self.part, fault)
         pairs = zip(skipping.parts_of(self.output)[1], outline.results, strict=True)
         new = [x for x, result in pairs if result and result.is_new]
         return outline.filled(
@@ -439,6 +451,13 @@ class _Call:
             return None
         tracked = [x for x in self.inputs if x.requires_grad and torch.is_grad_enabled()]
         return traces.closed_graph(new, tracked, self.survey.parameters)
+
+
+def _refusal(part: Part, fault: str) -> ShardingError:
+    return ShardingError(
+        f'the layer "{part.name}" {fault}, unlike in earlier calls. The ranks of other stages have '
+        f"skipped it, and so have missed that. {skipping.OPT_OUT}"
+    )
 
 
 def _read_entry(reference: weakref.ref[Driver], part: Part, entry: Any) -> Any:
