@@ -91,7 +91,7 @@ class Spec:
         factors = (f for dim in self.dims for f in dim)
         return [*(n for f in factors for n in (f.size, *(f.bounds or ()))), *self.strides]
 
-    @property
+    @cached_property
     def form(self) -> Spec:
         """What the specs that differ only in their `numbers` have in common."""
         return self.with_numbers(itertools.repeat(0))

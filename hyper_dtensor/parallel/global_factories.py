@@ -68,8 +68,7 @@ class _Hooks:
             kind = sum(x._spec.numel for x in split).bit_length(), module.training
             if kind not in self.lines and any(map(modules.is_compiled, module.modules())):
                 self.lines[kind] = Counter()  # it would compile again once the mode is gone
-            is_watched = self.lines.get(kind, True)
-            if is_watched and any(map(_may_take_fast_path, modules.contents_of(module)[0])):
+            if self.lines.get(kind, True) and _may_take_fast_path(module):
                 return
             lazy.thread.forward = _Forward(split, self.lines, kind, sys._getframe(1))
 
@@ -88,9 +87,10 @@ class _Hooks:
         return {"lines": {}}
 
 
-def _may_take_fast_path(module: nn.Module) -> bool:
+def _may_take_fast_path(root: nn.Module) -> bool:
     """A function mode would turn that path off, and only it gives zeros at padded positions."""
-    return isinstance(module, nn.TransformerEncoder) and not module.training
+    found = modules.contents_of(root)[0]
+    return any([isinstance(each, nn.TransformerEncoder) and not each.training for each in found])
 
 
 def _settled(x: Any) -> Any:
@@ -165,8 +165,8 @@ class _Forward(TorchFunctionMode):
         return found
 
     def _lazily(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        numbers = [n for each in (*args, *kwargs.values()) for n in _sizes_in(each)]
-        if func is not torch.arange and self._global_sizes.isdisjoint(numbers):
+        numbers = (n for each in (*args, *kwargs.values()) for n in _sizes_in(each))
+        if self._global_sizes.isdisjoint([_length(args)] if func is torch.arange else numbers):
             return None
         if func in _BROADCASTS:
             x = args[0]
@@ -186,8 +186,6 @@ class _Forward(TorchFunctionMode):
                 alias = lazy.standing_for(x, self.mesh)
             return func(alias, *args[1:], **kwargs)
         if kwargs.keys() - {"dtype", "device", "size", "fill_value"} or tensors_in((args, kwargs)):
-            return None
-        if func is torch.arange and _length(args) not in self._global_sizes:
             return None
         with _compat.no_dispatch_modes():
             if func is torch.arange:  # whose own meta kernel is slow

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hyper_dtensor._compat import unallocated
+from hyper_dtensor._compat import symbolic, unallocated
 from hyper_dtensor.layout.spec import Spec, storage_length
 from hyper_dtensor.planner.op_plan import OpPlan
 from hyper_dtensor.runtime.core import wrapper
@@ -60,4 +60,4 @@ def _viewed(call: LazyCall, own: lazy.Lazy, spec: Spec, shift: int, item: int | 
     if not own.is_filled and place != parent:
         own.views.setdefault(place, (parent, take))
     local = unallocated.unchecked_view(x._local, spec.shape, spec.strides, place[1])
-    return wrapper.view(x, local, spec, x.storage_offset() + shift)
+    return wrapper.view(x, local, spec, symbolic.offset_of(x) + shift)
