@@ -43,9 +43,8 @@ def step(
             mask = torch.ones_like(ids)
             mask[0, -2:] = 0
             mask = place(mask)
-        model(
-            given := place(ids), attention_mask=mask, labels=given, use_cache=False
-        ).loss.backward()
+        ids = place(ids)
+        model(ids, attention_mask=mask, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
     return work

@@ -68,6 +68,6 @@ def backward_caller() -> FrameType | None:
 
 
 def _innermost_of_user(frame: FrameType | None) -> FrameType | None:
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame

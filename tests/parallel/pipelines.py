@@ -75,11 +75,19 @@ def train(model, microbatches, loss, schedule=None, steps=2):
 
 
 def compare(
-    plain, plan, microbatches, loss=None, schedule="1f1b", run=hd.simulate, turns=None, **axes
+    plain,
+    plan,
+    microbatches,
+    loss=None,
+    schedule="1f1b",
+    run=hd.simulate,
+    turns=None,
+    stalls=None,
+    **axes,
 ):
     """Train `plain` on one device and under `plan`. Gives how often each rank ran a `Block`.
 
-    `turns` is a pattern for why micro-batches take turns or stall, where they don't overlap.
+    `turns` is a pattern for why micro-batches take turns, and `stalls` for why they stall.
     """
     loss = loss or (lambda model, x: model(x))
     wanted = train(copy.deepcopy(plain), microbatches, loss)
@@ -96,7 +104,8 @@ def compare(
             run(body, **axes or {"pp": 2})
         finally:
             assert gc.callbacks == callbacks
-    reasons = " ".join(str(w.message) for w in caught if "the pipeline" in str(w.message))
-    assert re.search(turns or "^$", reasons), reasons
+    for words, pattern in (("at a time", turns), ("pipeline stalls", stalls)):
+        reasons = " ".join(str(w.message) for w in caught if words in str(w.message))
+        assert re.search(pattern or "^$", reasons), reasons
     assert not [each for each in threading.enumerate() if each.name == "micro-batch"]
     return [calls[rank] for rank in sorted(calls)]

@@ -335,7 +335,7 @@ def test_a_read_that_comes_unforeseen(chunks):
         return value * value.item() if batch[0] == 3 else value
 
     if chunks == 1:
-        compare(Stack(), pipeline(), batches, loss, turns="stalls, because a stage needs")
+        compare(Stack(), pipeline(), batches, loss, stalls="stalls, because a stage needs")
     else:
         with pytest.raises(hd.ShardingError, match="several micro-batches under way"):
             compare(Stack(), pipeline(stages_per_rank=2), batches, loss)

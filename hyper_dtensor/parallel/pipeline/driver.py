@@ -279,10 +279,11 @@ class Driver:
                 self.journal.watch(self.survey(part).modules)
 
     def follow(self, part: Part) -> None:
-        found = self.survey(part).modules
-        if not part.site.is_here:
-            self.journal.watch(found)
-        elif self.overlaps and part.pipeline.chunks > 1 and stages.hook_makers(found) - _THREADED:
+        self.journal.watch(self.survey(part).modules)
+
+    def check_hooks(self, part: Part) -> None:
+        interleaves = self.overlaps and part.pipeline.chunks > 1
+        if interleaves and stages.hook_makers(self.survey(part).modules) - _THREADED:
             self._note_obstacle(_SHARED_STATE.format(f'the layer "{part.name}" has hooks'), True)
 
     def _reach(self, level: int) -> None:

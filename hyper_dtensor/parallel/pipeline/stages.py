@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +24,6 @@ from hyper_dtensor.runtime.core.wrapper import ShardedTensorBase
 from hyper_dtensor.runtime.redistribute import owners
 
 _CONSTANTS = frozenset({type(None), bool, str})
-_is_trained = operator.attrgetter("requires_grad")
 _STAGE = "_hyper_dtensor_stage"  # on each layer
 
 
@@ -44,8 +42,11 @@ class Driver(Protocol):
 
     def survey(self, part: Part) -> Survey: ...
 
+    def check_hooks(self, part: Part) -> None:
+        """Before one of this rank's own layers. It may raise, so nothing must be open yet."""
+
     def follow(self, part: Part) -> None:
-        """This rank is about to run the layer's code. It may refuse one of its own."""
+        """This rank is about to run the code of another stage's layer."""
 
     def borrowed(self, key: Hashable, x: Tensor, site: Site) -> Tensor: ...
 
@@ -335,7 +336,7 @@ class _Call:
             if skipping.unused_cache(value, survey.cache_index):
                 self.cache = value
         tensors = skipping.kind_of(self.inputs, self.site.mesh.device)
-        trains = any(map(_is_trained, survey.parameters))  # in this micro-batch
+        trains = any(x.requires_grad for x in survey.parameters)  # in this micro-batch
         key: Any = (
             part,
             (survey.setup.mode, trains, self.cache is None, tensors, *self.kwargs, *kinds),
@@ -498,7 +499,7 @@ def _start(part: Part, args: Any, kwargs: Any) -> _Call | None:
     if (site := part.site_for(inputs)) is None:
         return None
     if driver and part.stage is not None and site.is_here:
-        driver.follow(part)
+        driver.check_hooks(part)
     call = _Call(part, site, driver, args, kwargs)
     call.bring(inputs)
     if part.slots:

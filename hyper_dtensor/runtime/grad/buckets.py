@@ -199,9 +199,7 @@ class Reducer:
         self.is_watched = bool(observers.active())
         self.is_open = True  # its pass is still running
         self.window = 0
-        self.thread, self.running = threading.get_ident(), threading.Lock()
-        self.running.acquire()  # an Event would take a dozen calls in each pass
-        self.is_over = False
+        self.thread, self.over = threading.get_ident(), threading.Event()
         # The bytes that the last pass through each model reduced in place.
         self.totals: dict[Hashable, int] = comm.this_rank().setdefault("reduced bytes", {})
         # How many have ended on each mesh. Ranks may differ in other meshes, and in failed passes.
@@ -345,18 +343,13 @@ class Reducer:
             self.totals[key.buffer, first] = self.sent.get(key, 0)
         for mesh in self.meshes:
             self.passes[mesh] = self.passes.get(mesh, 0) + 1
-        self._end()
-
-    def _end(self) -> None:
-        if not self.is_over:
-            self.is_over = True
-            self.running.release()
+        self.over.set()
 
     def finish_for_one_rank(self, grad: ShardedTensorBase) -> None:
         """For a read that other ranks may not make, and so may start no collective by itself."""
         if _compat.backward_id() < 0 and threading.get_ident() != self.thread:
-            if self.running.acquire(timeout=comm.DEFAULT_TIMEOUT.total_seconds()):
-                return self.running.release()
+            if self.over.wait(comm.DEFAULT_TIMEOUT.total_seconds()):
+                return None
         else:
             for bucket in self.filling.values():
                 self.fillers += bucket.close_filler()
@@ -376,7 +369,7 @@ class Reducer:
             bucket.list_filled()  # a filler holds this object where no garbage collector looks
         self.awaited.clear()
         self.fillers.clear()
-        self._end()
+        self.over.set()
 
 
 _reducers: weakref.WeakValueDictionary[int, Reducer] = weakref.WeakValueDictionary()
@@ -395,7 +388,7 @@ def reducer() -> Reducer:
 def before_local_read(x: ShardedTensorBase) -> None:
     """One rank alone may call `to_local()`, also while backward is reducing gradients."""
     owner = getattr(x._alias_state and x._alias_state.wait, "__self__", None)
-    if isinstance(owner, Reducer) and not owner.is_over:
+    if isinstance(owner, Reducer) and not owner.over.is_set():
         owner.finish_for_one_rank(x)
 
 
